@@ -1,0 +1,177 @@
+"""The only door to ONNX Runtime: sessions go in, arrays and our own errors come out."""
+
+import ctypes
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import onnx
+import onnxruntime as ort  # the package's __init__ has turned its telemetry off
+
+from shapeserve.errors import InferenceFailed, InvalidModel
+from shapeserve.tensors.dtypes import DTYPES, Array
+from shapeserve.tensors.signature import Feeds, Value
+
+_FATAL_ONLY = 4
+_MAX_FOLDED_BYTES = 1 << 24
+_OPTIMISATION = {
+    "none": ort.GraphOptimizationLevel.ORT_DISABLE_ALL,
+    "basic": ort.GraphOptimizationLevel.ORT_ENABLE_BASIC,
+    "all": ort.GraphOptimizationLevel.ORT_ENABLE_ALL,
+}
+_NARROW_TYPES = {f"tensor({dtype.onnx_name})" for dtype in DTYPES if dtype.narrow}
+
+# Errors reach the caller as exceptions, so the log would only repeat them, with tensor values.
+ort.set_default_logger_severity(_FATAL_ONLY)
+
+
+class Declared(NamedTuple):
+    """A graph input or output as the engine sees it. Unknown rank looks like a scalar."""
+
+    name: str
+    type: str
+    shape: list[int | str | None]
+
+
+class RunControl:
+    """Lets another thread stop a run, between two nodes."""
+
+    def __init__(self) -> None:
+        self.options = ort.RunOptions()
+
+    def stop(self) -> None:
+        self.options.terminate = True
+
+    @property
+    def stopped(self) -> bool:
+        return bool(self.options.terminate)
+
+
+class Engine:
+    """One ONNX Runtime session. `run` is thread-safe."""
+
+    def __init__(
+        self,
+        model: onnx.ModelProto,
+        *,
+        data_dir: Path | None = None,
+        threads: int = 1,
+        optimise: Literal["none", "basic", "all"] = "all",
+    ) -> None:
+        options = ort.SessionOptions()
+        options.log_severity_level = _FATAL_ONLY
+        options.graph_optimization_level = _OPTIMISATION[optimise]
+        options.intra_op_num_threads = threads
+        # The arena keeps its peak for good, and one surviving result pins all of it.
+        options.enable_cpu_mem_arena = False
+        # Threads that spin between runs would take the cores from the HTTP side.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        if optimise == "basic":
+            # Such a session is asked about shapes, and a huge shape must not cost its memory.
+            options.add_session_config_entry(
+                "optimization.constant_folding_max_output_size_in_bytes", str(_MAX_FOLDED_BYTES)
+            )
+        # With no folder, the engine would look for external data in the working directory.
+        options.add_session_config_entry(
+            "session.model_external_initializers_file_folder_path", str(data_dir or os.devnull)
+        )
+        try:
+            self._session = ort.InferenceSession(
+                model.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=False
+            )
+        except Exception as error:  # its exceptions share no narrower base
+            message, node = _explain(error)
+            raise InvalidModel(message, **node) from error
+        self._session._model_bytes = None  # or the session keeps a second copy of the weights
+
+        self.inputs = _declared(self._session.get_inputs())
+        self.overridable = _declared(self._session.get_overridable_initializers())
+        self.outputs = _declared(self._session.get_outputs())
+        self._narrow_inputs = _narrow(self.inputs + self.overridable)
+        self._narrow_outputs = _narrow(self.outputs)
+
+    def run(
+        self, feeds: Feeds, outputs: Sequence[str], control: RunControl | None = None
+    ) -> list[Value]:
+        options = control.options if control else None
+        try:
+            if self._narrow_inputs or self._narrow_outputs:
+                return self._run_narrow(feeds, outputs, options)
+            results: list[Value] = self._session.run(outputs, feeds, options)
+        except Exception as error:
+            message, node = _explain(error)
+            raise InferenceFailed(f"the model refused these inputs: {message}", **node) from error
+        return results
+
+    def _run_narrow(self, feeds: Feeds, outputs: Sequence[str], options: Any) -> list[Value]:
+        """Plain `run` has no numpy type for bfloat16 and below, so pass those as raw bytes."""
+        feeds = {n: _to_raw(v) if n in self._narrow_inputs else v for n, v in feeds.items()}
+        if self._narrow_outputs.isdisjoint(outputs):
+            return list(self._session.run(outputs, feeds, options))
+        values = {
+            name: ort.OrtValue.ortvalue_from_numpy(np.asarray(value, order="C"))
+            if isinstance(value, np.ndarray)
+            else value
+            for name, value in feeds.items()
+        }
+        results = self._session.run_with_ort_values(outputs, values, options)
+        return [
+            _from_raw(result) if name in self._narrow_outputs else result.numpy()
+            for name, result in zip(outputs, results, strict=True)
+        ]
+
+
+def _declared(args: Sequence[Any]) -> list[Declared]:
+    return [Declared(arg.name, arg.type, arg.shape) for arg in args]
+
+
+def _narrow(values: Sequence[Declared]) -> set[str]:
+    return {value.name for value in values if value.type in _NARROW_TYPES}
+
+
+def _to_raw(array: Array) -> Any:
+    packed = onnx.numpy_helper.from_array(array)
+    value = ort.OrtValue.ortvalue_from_shape_and_type(list(array.shape), packed.data_type)
+    if array.size:
+        ctypes.memmove(value.data_ptr(), packed.raw_data, value.tensor_size_in_bytes())
+    return value
+
+
+def _from_raw(value: Any) -> Array:
+    raw = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
+    packed = onnx.TensorProto(dims=value.shape(), data_type=value.element_type(), raw_data=raw)
+    return onnx.numpy_helper.to_array(packed)
+
+
+_RUNNING = re.compile(
+    r"Non-zero status code returned while running (\w+) node\. Name:'(.*?)' Status Message: "
+)
+_LOADING = re.compile(r"Node \((.*?)\) Op \((\w+)\) (?:\[\w+\] )?")
+_NOISE = re.compile(
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : "
+    # A C++ source line, then the function's name or its whole signature.
+    r"|\S+\.(?:cc|cpp|h):\d+ (?:[^\n]*?::[^\n]*?\)(?: const)?(?:::<lambda\(.*?\)>)?"
+    r"(?: \[with .*?\])? |\S+ )"
+    r"|(?<![^\s\"'\[(])/(?=[^\s\"']+\.\w+[\"'\]])[^\s\"']*/"
+)
+_MAX_MESSAGE = 600
+
+
+def _explain(error: Exception) -> tuple[str, dict[str, str]]:
+    """The engine's message without its C++ locations, and the node that it blames."""
+    text = str(error)
+    if running := _RUNNING.search(text):
+        operator, node, text = running[1], running[2], text[running.end() :]
+    elif loading := _LOADING.search(text):
+        node, operator, text = loading[1], loading[2], text[loading.end() :]
+    else:
+        return _tidy(text), {}
+    where = f"{operator} node {node!r}" if node else f"{operator} node"
+    return f"{where}: {_tidy(text)}", {"node": node, "operator": operator}
+
+
+def _tidy(text: str) -> str:
+    return " ".join(_NOISE.sub("", text[: 8 * _MAX_MESSAGE]).split())[:_MAX_MESSAGE]

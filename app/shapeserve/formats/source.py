@@ -1,0 +1,108 @@
+"""Where a model's bytes come from. They can be read again, so no parsed copy need be kept."""
+
+import mmap
+import os
+import stat
+import weakref
+from pathlib import Path, PurePosixPath
+from typing import Protocol, TypeAlias
+
+from shapeserve.errors import InvalidModel, InvalidState, quote
+
+SourceLike: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | mmap.mmap
+
+_READ_BYTES = 1 << 30
+
+
+# Changes whenever a file does: inode, size and modification time. None for no file.
+Stamp: TypeAlias = tuple[int, int, int] | None
+
+
+def stamp(path: Path) -> Stamp:
+    try:
+        status = path.stat()
+    except (OSError, ValueError):
+        return None
+    is_file = stat.S_ISREG(status.st_mode)
+    return (status.st_ino, status.st_size, status.st_mtime_ns) if is_file else None
+
+
+class Source(Protocol):
+    def read(self) -> bytes: ...
+
+    def companion(self, location: str) -> Path:
+        """The real path of another file that the model names, if it may name it."""
+
+
+def _no_companions(location: str) -> InvalidModel:
+    return InvalidModel(
+        f"the model keeps weights in external data ({quote(location)})",
+        hint="such a model loads only from a folder that holds those files, "
+        "never from an upload or a buffer",
+    )
+
+
+def open_source(source: SourceLike) -> Source:
+    if isinstance(source, str | os.PathLike):
+        return FileSource(Path(source))
+    if isinstance(source, bytes | bytearray | memoryview | mmap.mmap):
+        return BufferSource(source)
+    raise InvalidModel(f"a model is a path, bytes or an mmap, got {type(source).__name__}")
+
+
+class BufferSource:
+    def __init__(self, buffer: bytes | bytearray | memoryview | mmap.mmap) -> None:
+        try:
+            self._data = bytes(buffer)
+        except ValueError as error:
+            raise InvalidModel(f"cannot read the buffer: {error}") from error
+
+    def read(self) -> bytes:
+        return self._data
+
+    def companion(self, location: str) -> Path:
+        raise _no_companions(location)
+
+
+class FileSource:
+    """Holds the file open, so it may be replaced or deleted while its model lives."""
+
+    def __init__(self, path: Path, *, alone: bool = False) -> None:
+        """An `alone` file, such as an upload, may name no other."""
+        self._folder = None if alone else path.absolute().parent
+        self.companions: dict[Path, Stamp] = {}  # as each was when first asked for
+        self._name = quote(path.name)  # messages may reach clients, so they name no folder
+        try:
+            self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        except (OSError, ValueError) as error:
+            reason = getattr(error, "strerror", error)
+            raise InvalidModel(f"cannot open {self._name}: {reason}") from error
+        weakref.finalize(self, os.close, self._descriptor)
+        self._opened = os.fstat(self._descriptor)
+        if not stat.S_ISREG(self._opened.st_mode):
+            raise InvalidModel(f"{self._name} is not a file")
+
+    def read(self) -> bytes:
+        size = self._opened.st_size
+        data = b"".join(
+            os.pread(self._descriptor, min(_READ_BYTES, size - start), start)
+            for start in range(0, size, _READ_BYTES)
+        )
+        now = os.fstat(self._descriptor)
+        if (now.st_size, now.st_mtime_ns) != (size, self._opened.st_mtime_ns):
+            raise InvalidState(f"{self._name} was overwritten after it was opened; load it again")
+        return data
+
+    def companion(self, location: str) -> Path:
+        if self._folder is None:
+            raise _no_companions(location)
+        relative = PurePosixPath(location if isinstance(location, str) else "/")
+        # Hidden names are refused along with "..", because our state folder has one.
+        if relative.is_absolute() or any(part.startswith(".") for part in relative.parts):
+            raise InvalidModel(
+                f"external data {quote(location)} is hidden or lies outside the model's folder"
+            )
+        path = self._folder / relative
+        if self.companions.setdefault(path, stamp(path)) is None:
+            raise InvalidModel(f"external data {quote(location)} is not in the model's folder")
+        return path.resolve()

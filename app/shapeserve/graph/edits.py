@@ -1,0 +1,95 @@
+"""Small in-place changes that make a graph easier to serve, and alter no value."""
+
+import ctypes
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from shapeserve.graph.traverse import all_graphs, all_nodes, attribute, require_standard_opset
+from shapeserve.tensors.shapes import Shape
+
+Labels = tuple[str, ...] | tuple[int, ...]
+
+
+def unzip_maps(model: onnx.ModelProto) -> dict[str, Labels]:
+    """Turn each ZipMap output into the `[rows, classes]` tensor behind it; return the labels."""
+    graph = model.graph
+    producers = {name: node for node in graph.node for name in node.output}
+    labels = {}
+    for output in graph.output:
+        node = producers.pop(output.name, None)
+        while node is not None and node.op_type == "Identity" and node.input:
+            node = producers.pop(node.input[0], None)
+        if node is None or (node.domain, node.op_type) != ("ai.onnx.ml", "ZipMap"):
+            continue
+        texts = attribute(node, "classlabels_strings")
+        classes: Labels = (
+            tuple(text.decode(errors="replace") for text in texts)
+            if texts
+            else tuple(attribute(node, "classlabels_int64s", ()))
+        )
+        _reshape_instead(model, node, len(classes))
+        output.type.CopyFrom(
+            helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, [None, len(classes)])
+        )
+        labels[output.name] = classes
+    if labels:
+        for stale in [info for info in graph.value_info if info.type.HasField("sequence_type")]:
+            graph.value_info.remove(stale)
+    return labels
+
+
+def _reshape_instead(model: onnx.ModelProto, zipmap: onnx.NodeProto, classes: int) -> None:
+    # ZipMap reads a vector as one row, so Identity would not do.
+    target = f"{zipmap.output[0]}/shape"
+    if require_standard_opset(model) < 5:
+        replacement = helper.make_node("Reshape", zipmap.input, zipmap.output, shape=[-1, classes])
+    else:
+        replacement = helper.make_node("Reshape", [zipmap.input[0], target], zipmap.output)
+        model.graph.initializer.append(numpy_helper.from_array(np.array([-1, classes]), target))
+    replacement.name = zipmap.name
+    zipmap.CopyFrom(replacement)
+
+
+def supply_locale(model: onnx.ModelProto) -> None:
+    """StringNormalizer defaults to en_US.UTF-8, and will not load where that is not installed."""
+    nodes = [n for n in all_nodes(model.graph) if n.op_type == "StringNormalizer"]
+    if nodes and not _has_locale(b"en_US.UTF-8"):
+        for node in nodes:
+            if attribute(node, "locale") is None:
+                node.attribute.append(helper.make_attribute("locale", "C.UTF-8"))
+
+
+def _has_locale(name: bytes) -> bool:
+    # `locale.setlocale` would change it for every thread.
+    libc = ctypes.CDLL(None)
+    libc.newlocale.restype = ctypes.c_void_p
+    handle = libc.newlocale(1, name, None)
+    if handle:
+        libc.freelocale(ctypes.c_void_p(handle))
+    return bool(handle)
+
+
+def set_input_shapes(model: onnx.ModelProto, shapes: Mapping[str, Shape]) -> None:
+    """Write these input shapes, and forget every shape that followed from the old ones."""
+    for value in model.graph.input:
+        if value.name in shapes and (dims := shapes[value.name].dims) is not None:
+            written = [dim.size if dim.is_fixed else dim.name for dim in dims]
+            tensor = _tensor_type(value)
+            tensor.CopyFrom(helper.make_tensor_type_proto(tensor.elem_type, written).tensor_type)
+    for graph in all_graphs(model.graph):
+        del graph.value_info[:]
+    _forget_shapes(model.graph.output)
+
+
+def _forget_shapes(values: Iterable[onnx.ValueInfoProto]) -> None:
+    for value in values:
+        if value.type.HasField("tensor_type"):
+            value.type.tensor_type.ClearField("shape")
+
+
+def _tensor_type(value: onnx.ValueInfoProto) -> onnx.TypeProto.Tensor:
+    optional = value.type.HasField("optional_type")
+    return (value.type.optional_type.elem_type if optional else value.type).tensor_type

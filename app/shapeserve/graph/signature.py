@@ -1,0 +1,77 @@
+"""Read a graph's signature."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import onnx
+
+from shapeserve.engine import Declared, Engine
+from shapeserve.errors import DtypeMismatch, InvalidModel
+from shapeserve.graph.edits import Labels
+from shapeserve.tensors.dtypes import parse_dtype
+from shapeserve.tensors.shapes import Dim, Shape
+from shapeserve.tensors.signature import Port, Signature
+
+_TYPE = re.compile(
+    r"(?P<optional>optional\()?(?P<sequence>seq\()?(?:map\((?P<key>\w+),)?tensor\((?P<item>\w+)\)+"
+)
+# Exporters write these for "unknown", so two of them are not one symbol.
+_PLACEHOLDER = re.compile(r"\W*|-1|none|null|unk|unknown|dynamic|any", re.IGNORECASE)
+
+
+def read_signature(
+    model: onnx.ModelProto, engine: Engine, labels: Mapping[str, Labels]
+) -> Signature:
+    """Types come from the engine; shapes from the file too, which can tell unknown rank."""
+    written = {value.name: value.type for value in (*model.graph.output, *model.graph.input)}
+    inputs = [_port(value, written[value.name]) for value in engine.inputs]
+    defaults = [
+        replace(_port(value, written[value.name]), optional=True, has_default=True)
+        for value in engine.overridable
+    ]
+    outputs = []
+    for value in engine.outputs:
+        port = _port(value, written[value.name])
+        shape = read_shape(value.shape) if value.shape else port.shape
+        outputs.append(replace(port, shape=shape, labels=labels.get(value.name)))
+    return Signature([*inputs, *defaults], outputs)
+
+
+def read_shape(dims: Sequence[int | str | None]) -> Shape:
+    return Shape(tuple(map(_read_dim, dims)))
+
+
+def _read_dim(dim: int | str | None) -> Dim:
+    if isinstance(dim, str) and not _PLACEHOLDER.fullmatch(dim):
+        return Dim(name=dim)
+    return Dim.fixed(dim) if isinstance(dim, int) and dim >= 0 else Dim()
+
+
+def _port(value: Declared, written: onnx.TypeProto) -> Port:
+    unsupported = InvalidModel(f"{value.name!r} has the type {value.type}, which cannot be served")
+    parts = _TYPE.fullmatch(value.type)
+    if parts is None:
+        raise unsupported
+    try:
+        dtype = parse_dtype(parts["item"])
+    except DtypeMismatch as error:
+        raise unsupported from error
+    return Port(
+        value.name,
+        dtype,
+        _written_shape(written),
+        kind="sequence" if parts["sequence"] else "map" if parts["key"] else "tensor",
+        key_dtype=parse_dtype(parts["key"]) if parts["key"] else None,
+        optional=bool(parts["optional"]),
+    )
+
+
+def _written_shape(written: onnx.TypeProto) -> Shape:
+    kind = written.WhichOneof("value")
+    if kind in ("optional_type", "sequence_type"):
+        return _written_shape(getattr(written, kind).elem_type)
+    if not written.tensor_type.HasField("shape"):
+        return Shape(None)
+    dims = written.tensor_type.shape.dim
+    return read_shape([d.dim_value if d.HasField("dim_value") else d.dim_param for d in dims])

@@ -1,0 +1,85 @@
+"""Ways through a graph that several passes need."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import onnx
+from google.protobuf.message import Message
+
+STANDARD_DOMAINS = ("", "ai.onnx")
+
+
+def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    for attribute in node.attribute:
+        if attribute.HasField("g"):
+            yield attribute.g
+        yield from attribute.graphs
+
+
+def all_graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    yield graph
+    for node in graph.node:
+        for inner in subgraphs(node):
+            yield from all_graphs(inner)
+
+
+def all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+    for inner in all_graphs(graph):
+        yield from inner.node
+
+
+def all_tensors(message: Message) -> Iterator[onnx.TensorProto]:
+    """Every tensor in any field. onnx's own iterator misses sparse ones, which the engine reads."""
+    if isinstance(message, onnx.TensorProto):
+        yield message
+    elif not isinstance(message, onnx.ValueInfoProto):
+        for field, value in message.ListFields():
+            if field.message_type is not None:
+                for item in [value] if isinstance(value, Message) else value:
+                    yield from all_tensors(item)
+
+
+def in_dependency_order(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
+    """The nodes with producers first. Files should be sorted so, but the engine does not insist."""
+    waiting = list(graph.node)
+    unmade = {name for node in waiting for name in node.output if name}
+    ordered: list[onnx.NodeProto] = []
+    while waiting:
+        blocked = []
+        for node in waiting:
+            if unmade.isdisjoint(node.input):
+                ordered.append(node)
+                unmade.difference_update(node.output)
+            else:
+                blocked.append(node)
+        if len(blocked) == len(waiting):
+            return ordered + blocked
+        waiting = blocked
+    return ordered
+
+
+def attribute(node: onnx.NodeProto, name: str, default: object = None) -> Any:
+    found = (onnx.helper.get_attribute_value(a) for a in node.attribute if a.name == name)
+    return next(found, default)
+
+
+def standard_opset(model: onnx.ModelProto) -> int | None:
+    return next((i.version for i in model.opset_import if i.domain in STANDARD_DOMAINS), None)
+
+
+def require_standard_opset(model: onnx.ModelProto) -> int:
+    """Models made only of `ai.onnx.ml` operators may import no standard ones."""
+    if (version := standard_opset(model)) is None:
+        version = 13
+        model.opset_import.add(domain="", version=version)
+    return version
+
+
+def describe(node: onnx.NodeProto) -> str:
+    return f"{node.op_type} node {(node.name or node.output[0])!r}"
+
+
+def copy_model(model: onnx.ModelProto) -> onnx.ModelProto:
+    copy = onnx.ModelProto()
+    copy.CopyFrom(model)
+    return copy

@@ -1,0 +1,75 @@
+"""What this process really has of the machine."""
+
+import ctypes
+import math
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """The cores allowed by both the affinity mask and the cgroup quota."""
+    has_affinity = hasattr(os, "sched_getaffinity")
+    cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
+    for folder in _cgroup_folders(root, "cpu"):
+        quota = _numbers(folder, "cpu.max") or _numbers(
+            folder, "cpu.cfs_quota_us", "cpu.cfs_period_us"
+        )
+        if quota and quota[0] > 0:
+            # Round down: threads beyond the quota are throttled, and stall the others.
+            cores = min(cores, max(1, math.floor(quota[0] / quota[1])))
+    return cores
+
+
+def usable_memory(root: Path = Path("/")) -> int:
+    """The bytes allowed by both the machine and the cgroup limit."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for folder in _cgroup_folders(root, "memory"):
+        limits += _numbers(folder, "memory.max") or _numbers(folder, "memory.limit_in_bytes")
+    return min(limits)
+
+
+def resident_memory() -> int:
+    """This process's bytes in RAM, or 0 where the system does not say."""
+    pages = _numbers(Path("/proc/self"), "statm")
+    return pages[1] * os.sysconf("SC_PAGE_SIZE") if pages else 0
+
+
+def tune_allocator() -> None:
+    """Make glibc reuse large blocks, not map them anew, in one heap that can be trimmed whole."""
+    with suppress(AttributeError, OSError):
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_ARENA_MAX, 1)
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 128 << 20)
+
+
+def release_free_memory() -> None:
+    """Hand freed heap pages back to the system, which glibc does not do by itself."""
+    with suppress(AttributeError, OSError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
+    """This process's cgroup and its ancestors, in both versions; any of them may set a limit."""
+    try:
+        memberships = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return
+    for membership in memberships:
+        _, controllers, path = membership.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            group = Path(path.lstrip("/"))
+            for folder in (group, *group.parents):
+                yield root / "sys/fs/cgroup" / controllers / folder
+
+
+def _numbers(folder: Path, *files: str) -> list[int]:
+    """The integers in these files; none if a file is absent or says "max"."""
+    try:
+        return [int(word) for file in files for word in (folder / file).read_text().split()]
+    except (OSError, ValueError):
+        return []

@@ -1,0 +1,30 @@
+"""How a model is to be read and run."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+from shapeserve.errors import InvalidSettings, quote
+
+
+class ModelType(IntEnum):
+    """MindSpore Lite's model types."""
+
+    MT_MINDIR = 0
+    MT_AIR = 1
+    MT_OM = 2
+    MT_ONNX = 3
+    MT_MINDIR_OPT = 4
+
+
+@dataclass(frozen=True)
+class Context:
+    """`threads` work on one run together; None means every core that the process may use."""
+
+    threads: int | None = None
+    device: str = "cpu"
+
+    def __post_init__(self) -> None:
+        if self.threads is not None and (type(self.threads) is not int or self.threads < 1):
+            raise InvalidSettings(f"threads must be at least 1, got {quote(self.threads)}")
+        if self.device != "cpu":
+            raise InvalidSettings(f"device {quote(self.device)} is not available; use 'cpu'")

@@ -1,0 +1,1 @@
+"""Pure values: dtypes, shapes, specs, signatures and tensors."""

@@ -1,0 +1,194 @@
+"""A model's inputs and outputs, and the check that a request fits them."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NoReturn, TypeAlias
+
+from shapeserve.errors import (
+    InvalidRequest,
+    InvalidValue,
+    MissingInput,
+    ShapeMismatch,
+    UnknownTensor,
+    listing,
+    quote,
+    suggest,
+)
+from shapeserve.tensors.convert import from_lists, to_array
+from shapeserve.tensors.dtypes import Array, DType
+from shapeserve.tensors.shapes import Dim, Shape
+
+# An array; a list for a sequence; a dict for a map; None for an absent optional.
+Value: TypeAlias = Any
+Feeds: TypeAlias = dict[str, Value]
+
+
+@dataclass(frozen=True, slots=True)
+class Port:
+    """One input or output. `dtype` and `shape` describe the items of a sequence or a map."""
+
+    name: str
+    dtype: DType
+    shape: Shape
+    kind: Literal["tensor", "sequence", "map"] = "tensor"
+    key_dtype: DType | None = None  # of a map
+    optional: bool = False  # may be left out
+    has_default: bool = False  # an initializer stands in for it
+    labels: tuple[str, ...] | tuple[int, ...] | None = None  # of the last axis
+
+    def convert(self, data: object) -> Value:
+        """The caller's data in the form and dtype that the engine takes."""
+        if self.kind == "tensor":
+            return to_array(data, self.dtype, self.name)
+        if self.kind == "sequence":
+            if not isinstance(data, list | tuple):
+                self.refuse("a list of tensors", data)
+            return [to_array(item, self.dtype, f"{self.name}[{i}]") for i, item in enumerate(data)]
+        if not isinstance(data, dict) or not data or self.key_dtype is None:
+            self.refuse("a map with at least one entry", data)
+        keys = from_lists(list(data), self.key_dtype, self.name)
+        values = from_lists(list(data.values()), self.dtype, self.name)
+        if keys.ndim != 1 or values.ndim != 1:
+            self.refuse("a map of single values", data)
+        return dict(zip(keys.tolist(), values.tolist(), strict=True))
+
+    def refuse(self, expected: str, got: object) -> NoReturn:
+        message = f"input {self.name!r}: expected {expected}, got {quote(got)}"
+        raise InvalidValue(message, tensor=self.name)
+
+    def check(self, value: Value) -> None:
+        # Like ONNX Runtime, take a sequence's items in any shape, whatever the file declares.
+        if self.kind == "tensor":
+            check_shape(self.name, self.shape, value.shape)
+
+
+class Signature:
+    """Input and output ports, in the model's order. Input dims of one name must be equal."""
+
+    def __init__(self, inputs: Iterable[Port], outputs: Iterable[Port]) -> None:
+        self.inputs = {port.name: port for port in inputs}
+        self.outputs = {port.name: port for port in outputs}
+        # Inputs that an initializer backs are the model's weights more often than its arguments.
+        self.main_inputs = [port for port in self.inputs.values() if not port.has_default]
+        self._required = [port.name for port in self.inputs.values() if not port.optional]
+        self._tied = [places for places in self.named_dims().values() if len(places) > 1]
+
+    def named_dims(self) -> dict[str, list[tuple[str, int]]]:
+        """Where each dim name stands among the input tensors, as (input, axis)."""
+        places: dict[str, list[tuple[str, int]]] = {}
+        for port in self.inputs.values():
+            for axis, dim in enumerate(port.shape.dims or ()):
+                if dim.name and port.kind == "tensor":
+                    places.setdefault(dim.name, []).append((port.name, axis))
+        return places
+
+    def dim(self, tensor: str, axis: int) -> Dim:
+        return (self.inputs[tensor].shape.dims or ())[axis]
+
+    def input(self, name: str) -> Port:
+        return self.inputs.get(name) or _unknown("input", name, self.inputs)
+
+    def output(self, name: str) -> Port:
+        return self.outputs.get(name) or _unknown("output", name, self.outputs)
+
+    def only_input(self) -> Port:
+        """The input that a bare tensor is meant for."""
+        if len(self.main_inputs) != 1:
+            names = listing([port.name for port in self.main_inputs])
+            raise InvalidRequest(f"give each tensor its name; the inputs are {names}")
+        return self.main_inputs[0]
+
+    def select_outputs(self, names: Sequence[str] | None) -> tuple[str, ...]:
+        if not names:
+            return tuple(self.outputs)
+        return tuple(dict.fromkeys(self.output(name).name for name in names))
+
+    def convert(self, data: Mapping[str, object]) -> Feeds:
+        ports = [self.input(name) for name in data]
+        return {
+            port.name: port.convert(data[port.name])
+            for port in ports
+            if not (port.optional and data[port.name] is None)
+        }
+
+    def check(self, feeds: Feeds) -> None:
+        """Raise unless these converted feeds are complete and their shapes fit."""
+        for name in self._required:
+            if name not in feeds:
+                missing = [name for name in self._required if name not in feeds]
+                noun = "input" if len(missing) == 1 else "inputs"
+                raise MissingInput(f"missing {noun} {listing(missing)}", tensor=name)
+        for name, value in feeds.items():
+            self.inputs[name].check(value)
+        for places in self._tied:
+            self._check_equal([place for place in places if place[0] in feeds], feeds)
+
+    def _check_equal(self, places: list[tuple[str, int]], feeds: Mapping[str, Array]) -> None:
+        sizes = [feeds[tensor].shape[axis] for tensor, axis in places]
+        for (tensor, axis), size in zip(places, sizes, strict=True):
+            if size != sizes[0]:
+                first, first_axis = places[0]
+                name = self.dim(tensor, axis).name
+                raise ShapeMismatch(
+                    f"input {tensor!r}, axis {axis}: expected {sizes[0]}, got {size}",
+                    hint=f"it shares the dim {name!r} with input {first!r}, axis {first_axis} "
+                    "(if the two need not be equal, give them different dim_names)",
+                    tensor=tensor,
+                    axis=axis,
+                    expected=str(sizes[0]),
+                    got=size,
+                )
+
+
+def check_shape(tensor: str, shape: Shape, sizes: tuple[int, ...]) -> None:
+    dims = shape.dims
+    if dims is None:
+        return
+    if len(sizes) != len(dims):
+        raise ShapeMismatch(
+            f"input {tensor!r}: expected rank {len(dims)} with shape {shape}, "
+            f"got rank {len(sizes)} with shape {list(sizes)}",
+            hint=_likely_mistake(shape, sizes),
+            tensor=tensor,
+            expected=str(shape),
+            got=list(sizes),
+        )
+    for axis, dim in enumerate(dims):
+        if not dim.admits(sizes[axis]):
+            raise ShapeMismatch(
+                f"input {tensor!r}, axis {axis}: expected {dim}, got {sizes[axis]}",
+                hint=_likely_mistake(shape, sizes),
+                tensor=tensor,
+                axis=axis,
+                expected=str(dim),
+                got=sizes[axis],
+            )
+
+
+def _likely_mistake(shape: Shape, sizes: tuple[int, ...]) -> str | None:
+    dims = shape.dims or ()
+    unbatched = len(sizes) == len(dims) - 1
+    batch = (dims[0].nearest(1), *sizes) if unbatched else sizes
+    if unbatched and shape.admits(batch):
+        return f"the batch axis seems to be missing: send shape {list(batch)}"
+    if len(sizes) == len(dims) + 1 and sizes[0] == 1 and shape.admits(sizes[1:]):
+        return f"there is one axis too many: send shape {list(sizes[1:])}"
+    if len(batch) < 3:
+        return None
+    layouts = {
+        ("last", "first"): (batch[0], batch[-1], *batch[1:-1]),
+        ("first", "last"): (batch[0], *batch[2:], batch[1]),
+    }
+    for (sent, wanted), moved in layouts.items():
+        if shape.admits(moved):
+            also = ", add the batch axis" if unbatched else ""
+            return (
+                f"the data seems to be channels {sent} and the model takes channels {wanted}: "
+                f"transpose it{also} and send shape {list(moved)}"
+            )
+    return None
+
+
+def _unknown(what: str, name: str, known: Collection[str]) -> NoReturn:
+    hint = suggest(name, known, f"{what}s")
+    raise UnknownTensor(f"unknown {what} {quote(name)}", hint=hint, tensor=str(name)[:200])

@@ -1,0 +1,117 @@
+"""`Tensor`: a named holder of data, like MindSpore Lite's MSTensor."""
+
+import math
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from shapeserve.errors import InvalidState, ShapeMismatch
+from shapeserve.tensors.dtypes import STRING, Array, parse_dtype
+from shapeserve.tensors.shapes import Shape
+from shapeserve.tensors.signature import Port, Value
+
+
+class Tensor:
+    """A model's input or output, or a free-standing `Tensor(array, name)`."""
+
+    _port: Port
+    _value: Value
+    _freed = False
+
+    def __init__(self, data: object, name: str = "") -> None:
+        try:
+            array = np.asarray(data)
+        except ValueError as error:
+            raise ShapeMismatch(f"tensor {name!r}: the data is ragged", tensor=name) from error
+        self._port = Port(name, parse_dtype(array.dtype), Shape(None))
+        self.set_data(array)
+
+    @property
+    def name(self) -> str:
+        return self._port.name
+
+    @property
+    def shape(self) -> tuple[int, ...] | None:
+        """The data's shape; before there is data, the signature's, with -1 for free dims."""
+        return self._value.shape if isinstance(self._value, np.ndarray) else self._port.shape.sizes
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._port.dtype.numpy
+
+    @property
+    def labels(self) -> tuple[str, ...] | tuple[int, ...] | None:
+        """The class of each column, for a scikit-learn classifier's probabilities."""
+        return self._port.labels
+
+    @property
+    def element_num(self) -> int:
+        """The number of elements, or -1 while a dim is free."""
+        shape = self.shape
+        return -1 if shape is None or -1 in shape else math.prod(shape)
+
+    @property
+    def size(self) -> int:
+        """The data's size in bytes, or -1 while that is unknown."""
+        if self._port.dtype is STRING:
+            filled = isinstance(self._value, np.ndarray)
+            return sum(len(text.encode()) for text in self._value.flat) if filled else -1
+        return -1 if self.element_num < 0 else self.element_num * self.dtype.itemsize
+
+    def set_data(self, data: object) -> Self:
+        """Check, convert and copy an array or nested lists."""
+        self._check_alive()
+        value = self._port.convert(data)
+        self._port.check(value)
+        self._value = [item.copy() for item in value] if isinstance(value, list) else value.copy()
+        return self
+
+    def numpy(self) -> Array:
+        """The data, not a copy. A sequence gives a list of arrays."""
+        self._check_alive()
+        if self._value is None:
+            raise InvalidState(
+                f"tensor {self.name!r} has no data",
+                hint="inputs get it from set_data and outputs from predict",
+            )
+        value: Array = self._value
+        return value
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
+        return np.array(self.numpy(), dtype=dtype, copy=copy)
+
+    def __repr__(self) -> str:
+        return f"Tensor(name={self.name!r}, shape={self.shape}, dtype={self._port.dtype})"
+
+    def _check_alive(self) -> None:
+        if self._freed:
+            raise InvalidState(f"tensor {self.name!r} belongs to a model that was freed")
+
+    # Java's spellings.
+    def tensorName(self) -> str:
+        return self.name
+
+    def getShape(self) -> tuple[int, ...] | None:
+        return self.shape
+
+    def elementsNum(self) -> int:
+        return self.element_num
+
+    setData = set_data
+    getData = numpy
+
+
+def bind(port: Port, value: Value = None, tensor: Tensor | None = None) -> Tensor:
+    """Point a tensor, or a new one, at a model's port. This is the model's side of `Tensor`."""
+    bound = tensor or Tensor.__new__(Tensor)
+    bound._port, bound._value = port, value
+    return bound
+
+
+def held_value(tensor: Tensor) -> Value:
+    return tensor._value
+
+
+def retire(tensor: Tensor) -> None:
+    tensor._value, tensor._freed = None, True
