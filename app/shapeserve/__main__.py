@@ -1,0 +1,3 @@
+from shapeserve.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Speak HTTP: decode, delegate to `serving`, encode."""

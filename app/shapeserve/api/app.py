@@ -1,0 +1,126 @@
+"""The ASGI app: FastAPI, with the inference routes answered ahead of it."""
+
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+from starlette.types import Message, Receive, Scope, Send
+
+from shapeserve import __version__
+from shapeserve.api.access import Access
+from shapeserve.api.exchange import ClientGone, Exchange, Intake, Reply, error_reply
+from shapeserve.api.inference import Inference
+from shapeserve.api.reporting import Reporter
+from shapeserve.api.routes import docs, health, metadata, models, predict
+from shapeserve.api.routes.context import EXCHANGE_KEY, Services, respond
+from shapeserve.api.schemas import ErrorReply
+from shapeserve.errors import MethodNotAllowed, NotFound, ShapeserveError, quote
+from shapeserve.serving.changes import Changes
+from shapeserve.serving.registry import Registry
+from shapeserve.serving.settings import Settings
+from shapeserve.serving.store import Store
+from shapeserve.serving.team import Team
+
+log = logging.getLogger(__name__)
+
+_CLIENT_GONE = 499
+
+
+def create_app(settings: Settings | None = None) -> FastAPI:
+    """The server as an ASGI app, in one process. Without `settings`, it reads the environment."""
+    settings = settings or Settings()
+    return App(settings, Team(), Store(settings.state_folder))
+
+
+class App(FastAPI):
+    def __init__(self, settings: Settings, team: Team, store: Store) -> None:
+        super().__init__(
+            title="Shapeserve",
+            version=__version__,
+            lifespan=self._running,
+            openapi_url=None,
+            redirect_slashes=False,
+            responses={"default": {"model": ErrorReply, "description": "What went wrong."}},
+            telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+        )
+        self.registry = Registry(settings, team, store)
+        self._intake = Intake(settings)
+        self._reporter = Reporter(settings, team.metrics)
+        access = Access(settings, store)
+        self._inference = Inference(self.registry, access)
+        self.state.services = Services(
+            self.registry, Changes(self.registry), access, self._inference
+        )
+        for module in (predict, models, health, metadata, docs):
+            self.include_router(module.router)
+        for kind in (ShapeserveError, HTTPException, ClientGone, Exception):
+            self.add_exception_handler(kind, _handle)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await super().__call__(scope, receive, send)
+            return
+        exchange = Exchange(self._intake, scope, receive)
+        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        try:
+            if scope["method"] == "POST" and (route := predict.match(path)):
+                exchange.is_inference = True
+                try:
+                    reply = await exchange.bounded(self._inference.answer(exchange, route))
+                except Exception as error:
+                    reply = _failure(exchange, error)
+                await exchange.send(send, reply)
+            else:
+                scope[EXCHANGE_KEY] = exchange
+                await super().__call__(scope, receive, _tagging(send, exchange))
+        finally:
+            scope.pop(EXCHANGE_KEY, None)
+            exchange.release()
+            self._reporter.report(exchange)
+
+    @asynccontextmanager
+    async def _running(self, app: FastAPI) -> AsyncIterator[None]:
+        self._intake.restart()
+        with self._reporter.running():
+            async with self.registry.running():
+                yield
+
+
+def _tagging(send: Send, exchange: Exchange) -> Send:
+    async def tagged(message: Message) -> None:
+        if message["type"] == "http.response.start":
+            exchange.status = message["status"]
+            message["headers"] = [*message["headers"], (b"x-request-id", exchange.id)]
+        await send(message)
+
+    return tagged
+
+
+async def _handle(request: Request, error: Exception) -> Response:
+    exchange: Exchange = request.scope[EXCHANGE_KEY]
+    if not isinstance(error, HTTPException):
+        return respond(_failure(exchange, error))
+    path = quote(request.scope["path"])
+    if error.status_code != MethodNotAllowed.status:
+        unknown = NotFound(f"there is no route {path}", hint="the routes are listed at /docs")
+        return respond(_failure(exchange, unknown))
+    allowed = (error.headers or {}).get("Allow", "")
+    refusal = MethodNotAllowed(f"{path} does not take {request.method}", hint=f"use {allowed}")
+    reply = _failure(exchange, refusal)
+    reply.headers.append((b"allow", allowed.encode()))
+    return respond(reply)
+
+
+def _failure(exchange: Exchange, error: Exception) -> Reply:
+    """The one place where an exception becomes a status."""
+    if isinstance(error, ClientGone):
+        exchange.outcome = "abandoned"
+        return Reply(b"", [], _CLIENT_GONE)
+    if not isinstance(error, ShapeserveError):
+        request_id = exchange.id.decode()
+        log.error("request %s hit a bug", request_id, exc_info=error)
+        error = ShapeserveError(f"internal error; the server's log has it as request {request_id}")
+    exchange.outcome = error.code
+    return error_reply(error)

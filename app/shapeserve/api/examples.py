@@ -1,0 +1,66 @@
+"""A working request for a loaded model, and a JSON Schema for its requests."""
+
+from typing import Any
+
+import numpy as np
+
+from shapeserve.serving.served import Served
+from shapeserve.tensors.dtypes import widen
+from shapeserve.tensors.signature import Port, Value
+
+_MAX_SPELT_OUT = 256
+_JSON_TYPES = {"bool": "boolean", "int": "integer", "float": "number", "string": "string"}
+
+
+def example_inputs(served: Served, spell_out: int = _MAX_SPELT_OUT) -> dict[str, Any]:
+    return {name: _example(value, spell_out) for name, value in served.loaded.example.items()}
+
+
+def _example(value: Value, spell_out: int) -> Any:
+    if isinstance(value, list):
+        return [_example(item, spell_out) for item in value]
+    if not isinstance(value, np.ndarray):
+        return {str(key): item for key, item in value.items()}
+    if not value.size:
+        return {"shape": list(value.shape), "data": []}
+    if value.size <= spell_out:
+        return widen(value).tolist()
+    return {"shape": list(value.shape), "fill": widen(value.flat[:1]).tolist()[0]}
+
+
+def request_schema(served: Served) -> dict[str, Any]:
+    signature = served.signature
+    inputs = {
+        "type": "object",
+        "properties": {name: _port_schema(port) for name, port in signature.inputs.items()},
+        "required": [port.name for port in signature.inputs.values() if not port.optional],
+        "additionalProperties": False,
+    }
+    outputs = {"type": "array", "items": {"type": "string", "enum": list(signature.outputs)}}
+    return {
+        "type": "object",
+        "properties": {"inputs": inputs, "outputs": outputs, "version": {"type": "string"}},
+        "required": ["inputs"],
+    }
+
+
+def _port_schema(port: Port) -> dict[str, Any]:
+    element: dict[str, Any] = {"type": _JSON_TYPES[port.dtype.kind]}
+    if port.kind == "map":
+        return {"type": "object", "additionalProperties": element}
+    nested = element if port.shape.dims is not None else {"type": ["array", element["type"]]}
+    for dim in reversed(port.shape.dims or ()):
+        nested = {"type": "array", "items": nested, "minItems": dim.low}
+        if dim.high is not None:
+            nested["maxItems"] = dim.high
+    with_shape = {
+        "type": "object",
+        "properties": {
+            "shape": {"type": "array", "items": {"type": "integer", "minimum": 0}},
+            "data": {"type": "array", "description": "Flat or nested."},
+            "fill": {**element, "description": "One value for every element, in place of data."},
+        },
+        "required": ["shape"],
+    }
+    tensor = {"description": f"{port.dtype} {port.shape}", "anyOf": [nested, with_shape]}
+    return tensor if port.kind == "tensor" else {"type": "array", "items": tensor}

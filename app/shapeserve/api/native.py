@@ -1,0 +1,77 @@
+"""`POST /predict`: JSON, `.npy` or `.npz` in; JSON or `.npz` out."""
+
+from typing import Any
+from urllib.parse import parse_qs
+
+import numpy as np
+
+from shapeserve.api.exchange import Exchange, Reply, json_reply
+from shapeserve.api.schemas import PredictRequest, read_envelope
+from shapeserve.errors import InvalidRequest, quote
+from shapeserve.serving.served import Served
+from shapeserve.tensors.signature import Feeds, Signature
+from shapeserve.wire.json_reply import encode_value
+from shapeserve.wire.json_tensors import decode_inputs
+from shapeserve.wire.json_text import parse_json
+from shapeserve.wire.limits import Limits
+from shapeserve.wire.numpy_files import NUMPY_MAGIC, decode_numpy, write_npz
+
+NPZ = "application/x-npz"
+
+
+class NativeCall:
+    timeout_seconds: float | None = None
+
+    def __init__(
+        self,
+        exchange: Exchange,
+        body: bytes,
+        limits: Limits,
+        model: str | None,
+        version: str | None,
+    ) -> None:
+        self._limits = limits
+        self._wants_npz = b"npz" in exchange.headers.get(b"accept", b"")
+        self.model, self.version = model, version
+        self.outputs: list[str] | None = None
+        self._inputs: Any = body
+        if query := exchange.scope["query_string"]:
+            given = parse_qs(query.decode("latin-1"))
+            for name in given.get("model", ()):
+                self._choose(name, None)
+            for number in given.get("version", ()):
+                self._choose(None, number)
+            self.outputs = given.get("outputs")
+        if not body.startswith(NUMPY_MAGIC):
+            request = read_envelope(PredictRequest, parse_json(body, limits))
+            self._choose(request.model, None if request.version is None else str(request.version))
+            self._inputs, self.outputs = request.inputs, request.outputs or self.outputs
+
+    def _choose(self, model: str | None, version: str | None) -> None:
+        for what, old, new in ("model", self.model, model), ("version", self.version, version):
+            if old is not None and new is not None and old != new:
+                raise InvalidRequest(f"the request names two {what}s: {quote(old)}, {quote(new)}")
+        self.model = self.model if model is None else model
+        self.version = self.version or version or None
+
+    def decode(self, signature: Signature) -> Feeds:
+        inputs, self._inputs = self._inputs, None  # the parsed body is larger than its arrays
+        if type(inputs) is bytes:
+            return decode_numpy(inputs, signature, self._limits)
+        return decode_inputs(inputs, signature, self._limits)
+
+    def encode(self, served: Served, results: Feeds) -> Reply:
+        if self._wants_npz:
+            return _npz_reply(served, results)
+        ports = served.signature.outputs
+        outputs = {name: encode_value(value, ports[name]) for name, value in results.items()}
+        return json_reply({"model": served.id, "version": served.version, "outputs": outputs})
+
+
+def _npz_reply(served: Served, results: Feeds) -> Reply:
+    arrays = {name: value for name, value in results.items() if value is not None}
+    for name, value in arrays.items():
+        if not isinstance(value, np.ndarray):
+            raise InvalidRequest(f"output {name!r} is not a tensor, so ask for JSON", tensor=name)
+    headers = [(b"content-type", NPZ.encode()), (b"x-model-version", served.version.encode())]
+    return Reply(write_npz(arrays), headers)

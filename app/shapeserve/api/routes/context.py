@@ -1,0 +1,78 @@
+"""What routes are handed, and the two levels of access."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from fastapi import Depends, Request, Response, Security
+from fastapi.security import HTTPBearer
+from pydantic import BaseModel
+
+from shapeserve.api.access import Access
+from shapeserve.api.exchange import Exchange, Reply
+from shapeserve.api.inference import Inference
+from shapeserve.serving.changes import Changes
+from shapeserve.serving.registry import Registry
+
+EXCHANGE_KEY = "shapeserve.exchange"
+
+
+@dataclass(frozen=True)
+class Services:
+    registry: Registry
+    changes: Changes
+    access: Access
+    inference: Inference
+
+
+async def _services(request: Request) -> Services:
+    services: Services = request.app.state.services
+    return services
+
+
+async def _exchange(request: Request) -> Exchange:
+    exchange: Exchange = request.scope[EXCHANGE_KEY]
+    return exchange
+
+
+Server = Annotated[Services, Depends(_services)]
+Current = Annotated[Exchange, Depends(_exchange)]
+
+# Only puts the Authorize button on /docs; `Access` reads the header itself.
+DOCUMENTED_KEY = Security(HTTPBearer(auto_error=False, description="The API key or the admin key."))
+
+
+async def _require_user(server: Server, exchange: Current) -> None:
+    server.access.require_user(exchange)
+
+
+async def _require_admin(server: Server, exchange: Current) -> None:
+    server.access.require_admin(exchange)
+
+
+USER = [DOCUMENTED_KEY, Depends(_require_user)]
+ADMIN = [DOCUMENTED_KEY, Depends(_require_admin)]
+
+
+def respond(reply: Reply) -> Response:
+    response = Response(reply.body, reply.status)
+    response.raw_headers.extend(reply.headers)
+    return response
+
+
+def json_body(schema: type[BaseModel], example: object = None) -> dict[str, Any]:
+    """Documents a body that the route reads itself, whatever its Content-Type says."""
+    described = schema.model_json_schema()
+    media = {"schema": _inline(described, described.pop("$defs", {}))}
+    if example is not None:
+        media["example"] = example
+    return {"requestBody": {"required": True, "content": {"application/json": media}}}
+
+
+def _inline(schema: Any, definitions: dict[str, Any]) -> Any:
+    if isinstance(schema, list):
+        return [_inline(item, definitions) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    if "$ref" in schema:
+        return _inline(definitions[schema["$ref"].rpartition("/")[2]], definitions)
+    return {key: _inline(value, definitions) for key, value in schema.items()}

@@ -1,0 +1,55 @@
+"""The inference routes. `match` finds them ahead of FastAPI, whose routing costs more than a
+small model does; the declarations below document them and serve the same handler."""
+
+from fastapi import APIRouter, Response
+
+from shapeserve.api.inference import Route
+from shapeserve.api.native import NativeCall
+from shapeserve.api.open_inference import InferRequest, OpenInferenceCall
+from shapeserve.api.routes.context import DOCUMENTED_KEY, Current, Server, json_body, respond
+from shapeserve.api.schemas import PredictRequest
+
+router = APIRouter(dependencies=[DOCUMENTED_KEY])
+
+_PREDICT = Route(NativeCall)
+_NATIVE_BODY = json_body(PredictRequest)
+_V2_BODY = json_body(InferRequest)
+
+
+def match(path: str) -> Route | None:
+    if path == "/predict":
+        return _PREDICT
+    match path.split("/"):
+        case ["", "models", model, "predict"] if model:
+            return Route(NativeCall, model)
+        case ["", "v2", "models", model, "infer"] if model:
+            return Route(OpenInferenceCall, model)
+    return None
+
+
+async def _answer(server: Server, exchange: Current, route: Route) -> Response:
+    exchange.is_inference = True
+    return respond(await exchange.bounded(server.inference.answer(exchange, route)))
+
+
+@router.post("/predict", tags=["Inference"], openapi_extra=_NATIVE_BODY)
+async def predict(server: Server, exchange: Current) -> Response:
+    """Run a model. The body is JSON, `.npy` or `.npz`; `model` is optional if one is loaded."""
+    return await _answer(server, exchange, _PREDICT)
+
+
+@router.post("/models/{id}/predict", tags=["Inference"], openapi_extra=_NATIVE_BODY)
+async def predict_with_model(id: str, server: Server, exchange: Current) -> Response:
+    return await _answer(server, exchange, Route(NativeCall, id))
+
+
+@router.post("/v2/models/{id}/infer", tags=["Open Inference"], openapi_extra=_V2_BODY)
+async def infer(id: str, server: Server, exchange: Current) -> Response:
+    return await _answer(server, exchange, Route(OpenInferenceCall, id))
+
+
+@router.post(
+    "/v2/models/{id}/versions/{version}/infer", tags=["Open Inference"], openapi_extra=_V2_BODY
+)
+async def infer_with_version(id: str, version: str, server: Server, exchange: Current) -> Response:
+    return await _answer(server, exchange, Route(OpenInferenceCall, id, version))

@@ -1,0 +1,131 @@
+"""The envelopes of the native API. Tensor data passes through them untouched."""
+
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
+
+from shapeserve.errors import InvalidRequest, explain, quote
+from shapeserve.serving.served import Entry
+from shapeserve.tensors.signature import Port
+from shapeserve.tensors.spec import spec_of
+from shapeserve.wire.json_text import plain
+
+Envelope = TypeVar("Envelope", bound=BaseModel)
+
+
+class Schema(BaseModel):
+    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
+
+
+def read_envelope(kind: type[Envelope], document: Any) -> Envelope:
+    if type(document) is not dict:
+        raise InvalidRequest(
+            f"the body must be a JSON object, got {quote(document)}",
+            hint='send {"inputs": ...}',
+        )
+    if "outputs" in document:
+        document["outputs"] = plain(document["outputs"])
+    try:
+        return kind.model_validate(document)
+    except ValidationError as error:
+        raise InvalidRequest(explain(error, list(kind.model_fields))) from None
+
+
+class PredictRequest(Schema):
+    inputs: Any
+    """Tensors by name; a list of tensors that each have a `name`; or the only input's tensor."""
+    model: str | None = None
+    version: str | StrictInt | None = None
+    outputs: Annotated[list[str], Field(fail_fast=True)] | None = None
+
+
+class ResizeRequest(Schema):
+    inputs: dict[str, Any] | list[Any]
+    """Shapes by input name, or a list of specs with `name`, `shape` and `shape_range`."""
+
+
+class TensorInfo(Schema):
+    name: str
+    dtype: str
+    shape: list[int] | None
+    """-1 is a free dim, and null is an unknown rank."""
+    dim_names: list[str | None] | None = None
+    shape_range: list[list[int]] | None = None
+    kind: Literal["sequence", "map"] | None = None
+    optional: bool | None = None
+    labels: list[str] | list[int] | None = None
+
+    @classmethod
+    def of(cls, port: Port) -> Self:
+        fields = spec_of(port).model_dump(exclude={"stop_gradient"}) | {
+            "kind": None if port.kind == "tensor" else port.kind,
+            "optional": port.optional or None,
+            "labels": port.labels,
+        }
+        return cls(**{key: v for key, v in fields.items() if v is not None or key == "shape"})
+
+
+class BatchingInfo(Schema):
+    enabled: bool
+    reason: str
+
+
+class ModelInfo(Schema):
+    id: str
+    version: str
+    versions: list[str]
+    state: Literal["loading", "ready", "failed", "unloaded"]
+    inputs: list[TensorInfo]
+    outputs: list[TensorInfo]
+    batching: BatchingInfo
+    optional_inputs: list[TensorInfo] | None = None
+    """Inputs that the model has its own value for."""
+    reason: str | None = None
+    """Why the newest version failed to load. An earlier one may still be serving."""
+    notices: list[str] | None = None
+    persistent: bool | None = None
+    """In replies to changes: false if the change will not survive a restart."""
+
+    @classmethod
+    def of(cls, entry: Entry) -> Self:
+        info: dict[str, Any] = {
+            "id": entry.plan.id,
+            "version": str(entry.plan.newest),
+            "versions": [str(number) for number in entry.plan.versions],
+            "state": entry.state,
+            "inputs": [],
+            "outputs": [],
+            "batching": BatchingInfo(enabled=False, reason="the model is not loaded"),
+        }
+        if served := entry.served:
+            signature, verdict = served.signature, served.loaded.batching
+            info["version"] = served.version
+            info["inputs"] = [TensorInfo.of(port) for port in signature.main_inputs]
+            info["outputs"] = [TensorInfo.of(port) for port in signature.outputs.values()]
+            info["batching"] = BatchingInfo(enabled=verdict.enabled, reason=verdict.reason)
+            if defaults := [TensorInfo.of(p) for p in signature.inputs.values() if p.has_default]:
+                info["optional_inputs"] = defaults
+        if entry.failure is not None:
+            info["reason"] = str(entry.failure.error)
+        if entry.plan.notices:
+            info["notices"] = entry.plan.notices
+        return cls(**info)
+
+
+class ModelList(Schema):
+    models: list[ModelInfo]
+
+
+class Deleted(Schema):
+    id: str
+    state: Literal["deleted"]
+    persistent: bool
+
+
+class ErrorReply(Schema):
+    """Further fields, such as `tensor`, `axis`, `expected` and `got`, depend on the `code`."""
+
+    model_config = ConfigDict(extra="allow")
+
+    error: str
+    code: str

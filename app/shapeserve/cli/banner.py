@@ -1,0 +1,51 @@
+"""What `serve` prints once its models have loaded."""
+
+import json
+import logging
+import shlex
+from urllib.parse import quote
+
+from shapeserve.api.examples import example_inputs
+from shapeserve.cli.logs import printable
+from shapeserve.serving.registry import Registry
+from shapeserve.serving.served import Entry, Served
+
+log = logging.getLogger(__name__)
+
+_MAX_SPELT_OUT = 16
+_MAX_PORTS = 8
+
+
+def print_banner(registry: Registry, url: str) -> None:
+    if registry.settings.log_format == "json":
+        log.info("ready" if registry.is_ready else "not ready", extra={"fields": {"url": url}})
+        return
+    entries = list(registry.entries.values())
+    lines = [f"Shapeserve is at {url} (API docs: {url}/docs)", ""]
+    for entry in entries:
+        lines += [*_describe(entry), ""]
+    if not entries:
+        lines += [f"There are no models yet; put one in {registry.settings.folder}", ""]
+    if served := next((entry.served for entry in entries if entry.served), None):
+        lines += ["Try it:", f"  {_curl(served, url, registry.settings.api_key is not None)}", ""]
+    print("\n" + "\n".join(map(printable, lines)), flush=True)
+
+
+def _describe(entry: Entry) -> list[str]:
+    if (served := entry.served) is None:
+        reason = f": {entry.failure.error}" if entry.failure else ""
+        return [f"{entry.plan.id}  {entry.state}{reason}"]
+    lines = [f"{served.id}  version {served.version}"]
+    signature, batching = served.signature, served.loaded.batching
+    for side, ports in ("input", signature.main_inputs), ("output", [*signature.outputs.values()]):
+        lines += [f"  {side:<9}{p.name}  {p.dtype} {p.shape}" for p in ports[:_MAX_PORTS]]
+        if len(ports) > _MAX_PORTS:
+            lines.append(f"  {'':<9}and {len(ports) - _MAX_PORTS} more")
+    return [*lines, f"  batching {'on' if batching.enabled else f'off: {batching.reason}'}"]
+
+
+def _curl(served: Served, url: str, needs_key: bool) -> str:
+    body = json.dumps({"inputs": example_inputs(served, _MAX_SPELT_OUT)})
+    target = shlex.quote(f"{url}/models/{quote(served.id, safe='')}/predict")
+    key = ' -H "Authorization: Bearer $SHAPESERVE_API_KEY"' if needs_key else ""
+    return f"curl {target}{key} -d {shlex.quote(body)}"

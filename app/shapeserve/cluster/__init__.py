@@ -1,0 +1,1 @@
+"""Start processes: the supervisor, its workers, and the rehearsals of model loads."""

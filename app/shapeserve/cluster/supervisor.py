@@ -1,0 +1,160 @@
+"""Own the port, keep the workers alive, and drain them on a signal. Runs no model itself."""
+
+import gc
+import logging
+import resource
+import signal
+import socket
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+from shapeserve.api.app import App
+from shapeserve.cluster.children import STOP_SIGNALS, cause_of_death, fork
+from shapeserve.cluster.crew import Crew
+from shapeserve.cluster.rehearsals import Rehearsals
+from shapeserve.cluster.sizing import sized
+from shapeserve.cluster.worker import BACKLOG, configure, run_worker
+from shapeserve.errors import InvalidSettings
+from shapeserve.host import tune_allocator
+from shapeserve.runtime.context import Context
+from shapeserve.serving.registry import Registry
+from shapeserve.serving.settings import Settings
+from shapeserve.serving.store import Store
+
+log = logging.getLogger(__name__)
+
+_TICK_SECONDS = 0.25
+_MAX_BACKOFF_SECONDS = 30.0
+_MAX_OPEN_FILES = 65536
+
+
+class Supervisor:
+    def __init__(self, settings: Settings, on_settled: Callable[[Registry, str], None]) -> None:
+        """Everything that can be refused is refused here, before any process starts."""
+        store = Store(settings.state_folder)
+        self._settings = settings = sized(settings, store)
+        Context(settings.threads, settings.device)
+        workers = settings.workers or 1
+        self._crew = Crew(workers, settings.load_timeout_seconds)
+        self._app = App(settings, self._crew, store)
+        self._config = configure(self._app, settings)
+        self._listener = _listen(settings)
+        self._port = self._listener.getsockname()[1]
+        self._on_settled = on_settled
+        self._rehearsals = Rehearsals(settings, self._crew.rehearsals, self._fork_off_port)
+        self._workers: dict[int, BaseProcess] = {}
+        self._start_at = dict.fromkeys(range(workers), 0.0)
+        self._backoff = dict.fromkeys(range(workers), 0.0)
+        self._stop_at: float | None = None
+
+    @property
+    def url(self) -> str:
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self._settings.host, self._settings.host)
+        scheme = "https" if self._settings.tls_cert else "http"
+        return f"{scheme}://{f'[{host}]' if ':' in host else host}:{self._port}"
+
+    def run(self) -> None:
+        log.info(
+            "listening on %s port %d (workers: %d, engine threads each: %d)",
+            self._settings.host,
+            self._port,
+            self._settings.workers,
+            self._settings.threads,
+        )
+        _allow_many_connections()
+        tune_allocator()
+        gc.freeze()  # or each worker's collector would touch, and so copy, the shared pages
+        signals, wakeup = socket.socketpair()
+        with signals, wakeup, self._listener:
+            wakeup.setblocking(False)
+            signal.set_wakeup_fd(wakeup.fileno())
+            for number in STOP_SIGNALS:
+                signal.signal(number, lambda number, frame: None)
+            try:
+                while self._stop_at is None or (self._workers and time.monotonic() < self._stop_at):
+                    self._step(signals)
+            finally:
+                signal.set_wakeup_fd(-1)
+                self._rehearsals.stop()
+                for worker in self._workers.values():
+                    worker.kill()
+                    worker.join()
+
+    def _step(self, signals: socket.socket) -> None:
+        for slot, when in list(self._start_at.items()):
+            if when <= time.monotonic():
+                del self._start_at[slot]
+                self._workers[slot] = fork(partial(self._work, slot))
+        sentinels = [worker.sentinel for worker in self._workers.values()]
+        waitables: list[Any] = [signals, *sentinels, *self._rehearsals.waitables()]
+        ready = wait(waitables, _TICK_SECONDS)
+        if signals in ready:
+            self._drain(impatient=signal.SIGINT in signals.recv(64))
+        for slot, worker in list(self._workers.items()):
+            if worker.sentinel in ready:
+                self._bury(slot)
+        self._rehearsals.step(ready)
+
+    def _work(self, slot: int) -> None:
+        self._crew.join(slot)
+        first = self._crew.speaks and not self._crew.is_replacement
+        on_settled = (lambda registry: self._on_settled(registry, self.url)) if first else None
+        run_worker(self._config, self._listener, self._app.registry, on_settled)
+
+    def _fork_off_port(self, work: Callable[[], None]) -> BaseProcess:
+        def off_port() -> None:
+            self._listener.close()
+            work()
+
+        return fork(off_port)
+
+    def _bury(self, slot: int) -> None:
+        worker = self._workers.pop(slot)
+        worker.join()
+        if self._stop_at is None:
+            # Only a worker that dies before it serves is likely to do so again at once.
+            doubled = min(2 * self._backoff[slot] or _TICK_SECONDS, _MAX_BACKOFF_SECONDS)
+            self._backoff[slot] = 0 if self._crew.lose(slot) else doubled
+            self._start_at[slot] = time.monotonic() + self._backoff[slot]
+            log.error("worker %s died (%s); replacing it", worker.pid, cause_of_death(worker))
+        worker.close()
+
+    def _drain(self, *, impatient: bool) -> None:
+        if self._stop_at is not None:
+            self._stop_at = 0 if impatient else self._stop_at  # a second Ctrl+C
+            return
+        log.info("stopping once the requests in flight are answered")
+        self._stop_at = time.monotonic() + self._settings.drain_seconds
+        self._start_at.clear()
+        self._listener.close()
+        for worker in self._workers.values():
+            worker.terminate()
+
+
+def _listen(settings: Settings) -> socket.socket:
+    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    try:
+        return socket.create_server(
+            (settings.host, settings.port),
+            family=family,
+            backlog=BACKLOG,
+            dualstack_ipv6=settings.host == "::",
+        )
+    except OSError as error:
+        raise InvalidSettings(
+            f"cannot listen on {settings.host}:{settings.port}: "
+            f"{str(error.strerror).partition(' (')[0]}",
+            hint="choose another --host or --port",
+        ) from error
+
+
+def _allow_many_connections() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _MAX_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _MAX_OPEN_FILES)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

@@ -1,0 +1,1 @@
+"""Keep models available: settings, stored state, loading, scheduling, metrics. No HTTP."""

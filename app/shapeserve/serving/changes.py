@@ -1,0 +1,199 @@
+"""Every change goes one way: lock, load aside, store, switch, and wait for the other workers."""
+
+import asyncio
+import logging
+import os
+import re
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from shapeserve.errors import InvalidRequest, InvalidState, StorageFailed, quote
+from shapeserve.serving.folder import Found
+from shapeserve.serving.loading import Attempt
+from shapeserve.serving.plans import Plan, make_plan
+from shapeserve.serving.registry import Registry
+from shapeserve.serving.state import Record, StoredResize
+from shapeserve.serving.store import storage_errors, sync_folder
+from shapeserve.tensors.spec import InputSpec
+
+log = logging.getLogger(__name__)
+
+_NEW_ID = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._-]{0,127}")
+_WRITE_BYTES = 1 << 20
+
+
+class Draft:
+    """A change being worked out under the lock."""
+
+    def __init__(self, record: Record, serving: Attempt | None) -> None:
+        self.record = record
+        self.forget = False
+        self.serving = serving  # a loaded model to start from
+        self.must_load = False  # even if the newest version stays what it is
+
+    def update(self, **fields: Any) -> None:
+        self.record = self.record.model_copy(update=fields)
+
+
+class Changes:
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
+        self._store = registry.store
+        self._settings = registry.settings
+
+    async def resize(self, id: str, specs: Sequence[InputSpec]) -> None:
+        async def edit(draft: Draft) -> None:
+            entry = self._registry.entry(id)
+            if entry.plan.unloaded:
+                raise InvalidState(f"model {id!r} is unloaded", hint="load it first")
+            served = entry.current()
+            if entry.failure is not None:
+                raise InvalidState(f"the newest file of {id!r} is bad: {entry.failure.error}")
+            program = await asyncio.to_thread(served.loaded.program.resized, specs)
+            ports = program.signature.inputs.values()
+            for port in ports:
+                least = [dim.low for dim in port.shape.dims or ()]
+                self._settings.limits.check_tensor(port.name, least, port.dtype)
+            config = served.attempt.recipe.config
+            resize = StoredResize.of(
+                {port.name: port.shape for port in ports},
+                config if isinstance(config, str) else config.inputs_text(),
+            )
+            draft.update(resizes={**draft.record.resizes, entry.plan.newest: resize})
+            draft.serving = served.attempt.resized_to(program)
+
+        await self._change(id, "resize", edit)
+
+    async def reset_shapes(self, id: str) -> None:
+        async def edit(draft: Draft) -> None:
+            newest = self._registry.entry(id).plan.newest
+            draft.update(resizes=_without(draft.record.resizes, newest))
+
+        await self._change(id, "undo resize", edit)
+
+    async def upload(self, id: str, chunks: AsyncIterator[bytes]) -> None:
+        self._check_id(id)
+        with self._store.new_file() as file:
+            await _receive(chunks, file)
+
+            async def edit(draft: Draft) -> None:
+                self._check_id(id)
+                found = self._registry.found.get(id, Found())
+                number = max([draft.record.last_version, *dict(found.versions)]) + 1
+                uploads = {**draft.record.uploads, number: Path(file.name).name}
+                dropped = sorted(uploads)[: -self._settings.keep_versions]
+                draft.update(
+                    last_version=number,
+                    uploads=_without(uploads, *dropped),
+                    resizes=_without(draft.record.resizes, *dropped),
+                    unloaded=False,
+                )
+
+            await self._change(id, "upload", edit)
+
+    async def load(self, id: str) -> None:
+        async def edit(draft: Draft) -> None:
+            draft.must_load = self._registry.entry(id).failure is not None
+            draft.update(unloaded=False, withdrawn=[])
+
+        await self._change(id, "load", edit)
+
+    async def unload(self, id: str) -> None:
+        async def edit(draft: Draft) -> None:
+            self._registry.entry(id)
+            draft.update(unloaded=True)
+
+        await self._change(id, "unload", edit)
+
+    async def delete(self, id: str, version: str | None) -> None:
+        """The user's files are never deleted, only no longer served."""
+
+        async def edit(draft: Draft) -> None:
+            entry = self._registry.entry(id)
+            record = draft.record
+            number = None if version is None else entry.number(version)
+            if number is None or len(entry.plan.versions) == 1:
+                draft.forget = not entry.plan.found.versions
+                draft.update(unloaded=True)
+            elif number in record.uploads:
+                uploads, resizes = (_without(d, number) for d in (record.uploads, record.resizes))
+                draft.update(uploads=uploads, resizes=resizes)
+            else:
+                draft.update(withdrawn=[*record.withdrawn, number])
+
+        await self._change(id, f"delete version {version}" if version else "delete", edit)
+
+    async def _change(self, id: str, what: str, edit: Callable[[Draft], Awaitable[None]]) -> None:
+        registry = self._registry
+        async with self._store.locked(self._settings.load_timeout_seconds * 2):
+            await registry.refresh()
+            if registry.state_problem is not None:
+                raise StorageFailed(registry.state_problem)
+            if entry := registry.entries.get(id):
+                await entry.settled()
+            before = entry.plan if entry else None
+            found = before.found if before else registry.found.get(id, Found())
+            base = await asyncio.to_thread(found.digest)
+            draft = Draft(
+                (before and before.stored) or Record(base=base),
+                entry.served.attempt if entry and entry.served else None,
+            )
+            await edit(draft)
+            record = None if draft.forget else draft.record
+            after = make_plan(id, found, record, self._store)
+            prepared = await self._prepare(before, after, draft)
+            await asyncio.to_thread(self._store.write, registry.state.with_record(id, record, base))
+            await registry.refresh(prepared=prepared)
+            log.info("model %r: %s is stored", id, what)
+            # Still under the lock, so that the reply describes this change and not a later one.
+            await registry.team.announce(id)
+
+    async def _prepare(
+        self, before: Plan | None, after: Plan | None, draft: Draft
+    ) -> Attempt | None:
+        if after is None or after.unloaded:
+            return None
+        recipe = after.versions[after.newest]
+        same = before and not before.unloaded and before.versions[before.newest] == recipe
+        if same and not draft.must_load:
+            return None
+        attempt = await self._registry.load(recipe, draft.serving, afresh=draft.must_load)
+        if attempt.error is not None:
+            raise attempt.error
+        return attempt
+
+    def _check_id(self, id: str) -> None:
+        if id in self._registry.entries:
+            return
+        if not _NEW_ID.fullmatch(id):
+            raise InvalidRequest(
+                f"{quote(id)} cannot be a model's id",
+                hint="use up to 128 letters, digits, '_', '.' and '-', and start with neither "
+                "of the last two",
+            )
+        for other in self._registry.entries:
+            if other.casefold() == id.casefold():
+                raise InvalidState(f"{id!r} differs from the model {other!r} only by letter case")
+
+
+def _without(items: dict[int, Any], *numbers: int) -> dict[int, Any]:
+    return {number: item for number, item in items.items() if number not in numbers}
+
+
+async def _receive(chunks: AsyncIterator[bytes], file: BinaryIO) -> None:
+    pending = bytearray()
+    async for chunk in chunks:
+        pending += chunk
+        if len(pending) >= _WRITE_BYTES:
+            await asyncio.to_thread(_write, file, pending)
+    await asyncio.to_thread(_write, file, pending, last=True)
+
+
+def _write(file: BinaryIO, pending: bytearray, *, last: bool = False) -> None:
+    with storage_errors():
+        while pending:
+            del pending[: file.write(pending)]
+        if last:
+            os.fsync(file.fileno())
+            sync_folder(Path(file.name).parent)

@@ -1,0 +1,167 @@
+"""Turn a recipe into a model that is loaded, judged and warm. Blocking; knows no event loop."""
+
+import copy
+import logging
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+
+from shapeserve.engine import RunControl
+from shapeserve.errors import InferenceFailed, InvalidModel, InvalidSettings, ShapeserveError
+from shapeserve.formats.source import FileSource, Stamp, stamp
+from shapeserve.runtime.batching import Verdict
+from shapeserve.runtime.context import Context
+from shapeserve.runtime.program import Program
+from shapeserve.serving.model_config import ModelConfig
+from shapeserve.serving.plans import Recipe
+from shapeserve.serving.settings import Settings
+from shapeserve.tensors.resizing import resize_inputs
+from shapeserve.tensors.samples import TRIAL_SIZES, sample_shapes
+from shapeserve.tensors.shapes import Shape
+from shapeserve.tensors.signature import Feeds, Port, Signature, Value
+
+log = logging.getLogger(__name__)
+
+_WARM_UP_SECONDS = 2.0
+_MAX_WARM_UP_BYTES = 64 << 20
+_QUIET_NS = 500_000_000
+_FILLERS = (
+    {"float": 0.5, "int": 1, "bool": True, "string": "example"},
+    {"float": 0.5, "int": 0, "bool": False, "string": "1"},
+)
+
+
+@dataclass(frozen=True)
+class Loaded:
+    program: Program
+    batching: Verdict
+    max_batch_size: int
+    example: Feeds  # ran at warm-up, if any made-up input did; takes no memory
+
+
+@dataclass
+class Attempt:
+    """How one load ended. `loaded` is missing from one that was made in another process."""
+
+    recipe: Recipe
+    companions: dict[Path, Stamp] = field(default_factory=dict)
+    error: ShapeserveError | None = None
+    batching: Verdict | None = None
+    loaded: Loaded | None = None
+
+    def resized_to(self, program: Program) -> "Attempt":
+        """Something to load `like`, so that a resize already worked out is not repeated."""
+        if self.loaded is None:
+            return self
+        same_engine = program.engine is self.loaded.program.engine
+        batching = self.loaded.batching if same_engine else Verdict(False, "", final=False)
+        return replace(self, loaded=replace(self.loaded, program=program, batching=batching))
+
+    def is_stale(self) -> bool:
+        """Whether a data file beside the model has changed since, and has stopped changing."""
+        stamps = {path: stamp(path) for path in self.companions}
+        newest = max((found[2] for found in stamps.values() if found), default=0)
+        return stamps != self.companions and abs(time.time_ns() - newest) > _QUIET_NS
+
+
+def load(
+    recipe: Recipe,
+    settings: Settings,
+    *,
+    like: Attempt | None = None,
+) -> Attempt:
+    """`like` is an earlier success with the same file, whose engine or verdict can be reused."""
+    attempt = Attempt(recipe, like.companions if like and like.loaded else {})
+    try:
+        attempt.loaded = _load(attempt, settings, like)
+        attempt.batching = attempt.loaded.batching
+    except ShapeserveError as error:
+        # A fresh copy, because the traceback would keep the half-loaded model alive.
+        attempt.error = copy.copy(error)
+    except Exception as error:
+        log.exception("unexpected failure while loading %s", recipe.path)
+        attempt.error = InvalidModel(f"the model could not be loaded ({type(error).__name__})")
+    return attempt
+
+
+def _load(attempt: Attempt, settings: Settings, like: Attempt | None) -> Loaded:
+    recipe = attempt.recipe
+    if isinstance(config := recipe.config, str):
+        raise InvalidSettings(config)
+    if like and like.loaded:
+        program = like.loaded.program
+    else:
+        source = FileSource(recipe.path, alone=recipe.uploaded)
+        attempt.companions = source.companions
+        context = Context(config.threads or settings.threads, config.device or settings.device)
+        program = Program.load(source, context)
+    program = program.with_shapes(recipe.resize or _configured_shapes(config, program))
+
+    if not (settings.batching if config.batching is None else config.batching):
+        batching = Verdict(False, "turned off in the settings")
+    else:
+        batching = _known_verdict(like, program) or program.judge_batching()
+    max_batch_size = config.max_batch_size or settings.max_batch_size
+    return Loaded(program, batching, max_batch_size, _warm_up(program))
+
+
+def _known_verdict(like: Attempt | None, program: Program) -> Verdict | None:
+    if like is None or like.loaded is None:
+        return like.batching if like else None
+    same_engine = like.loaded.program.engine is program.engine
+    return like.loaded.batching if same_engine and like.loaded.batching.final else None
+
+
+def _configured_shapes(config: ModelConfig, program: Program) -> dict[str, Shape]:
+    exported = program.origin.exported
+    if not config.inputs:
+        return {}
+    try:
+        ports = resize_inputs(exported, exported, config.input_specs(exported))
+    except ShapeserveError as error:
+        raise InvalidSettings(f"in the model's settings file: {error}") from error
+    return {port.name: port.shape for port in ports}
+
+
+def _warm_up(program: Program) -> Feeds:
+    """Run made-up inputs until some work. None may: the model is served all the same."""
+    control = RunControl()
+    timer = threading.Timer(_WARM_UP_SECONDS, control.stop)
+    timer.start()
+    try:
+        examples = list(_examples(program.signature))
+        for feeds in examples:
+            if sum(getattr(value, "nbytes", 0) for value in feeds.values()) > _MAX_WARM_UP_BYTES:
+                continue
+            try:
+                program.execute(feeds, list(program.signature.outputs), control)
+            except InferenceFailed:
+                if not control.stopped:
+                    continue
+            return feeds
+        return examples[0]
+    finally:
+        timer.cancel()
+
+
+def _examples(signature: Signature) -> Iterator[Feeds]:
+    ports = signature.main_inputs
+    tried = []
+    for size in TRIAL_SIZES:
+        shapes = sample_shapes(ports, 1, size)
+        if shapes not in tried:
+            tried.append(shapes)
+            for fillers in _FILLERS:
+                yield {port.name: _example(port, shapes[port.name], fillers) for port in ports}
+
+
+def _example(port: Port, shape: tuple[int, ...], fillers: dict[str, object]) -> Value:
+    filler = fillers[port.dtype.kind]
+    if port.key_dtype is not None:
+        return {fillers[port.key_dtype.kind]: filler}
+    array = np.broadcast_to(np.array(filler, port.dtype.numpy), shape)
+    return [array.copy()] if port.kind == "sequence" else array

@@ -1,0 +1,198 @@
+"""The models of one worker, kept in step with the user's folder and the stored state."""
+
+import asyncio
+import gc
+import logging
+import weakref
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import replace
+
+from shapeserve.errors import (
+    InvalidRequest,
+    NotFound,
+    NotReady,
+    StorageFailed,
+    listing,
+    quote,
+    suggest,
+)
+from shapeserve.host import release_free_memory, resident_memory
+from shapeserve.serving.folder import Folder, Found
+from shapeserve.serving.loading import Attempt, load
+from shapeserve.serving.plans import Plan, Recipe, make_plans
+from shapeserve.serving.served import Entry, Served
+from shapeserve.serving.settings import Settings
+from shapeserve.serving.state import State
+from shapeserve.serving.store import Store
+from shapeserve.serving.team import Team
+
+log = logging.getLogger(__name__)
+
+_LOADS_AT_ONCE = 2  # each needs a few times its model's size for a moment
+_TRIM_AFTER_BYTES = 16 << 20
+
+
+class Registry:
+    def __init__(self, settings: Settings, team: Team, store: Store) -> None:
+        """Raises if the path or the stored state is unusable. Starts nothing."""
+        self.settings, self.team, self.store = settings, team, store
+        self._folder = Folder(settings.path, settings.name)
+        self.state: State = self.store.read()
+        self.state_problem: str | None = None
+        self.found: dict[str, Found] = {}
+        self.entries: dict[str, Entry] = {}
+        self.is_running = False
+        self._settled = asyncio.Event()
+        self._refreshing = asyncio.Lock()
+        self._load_slots = asyncio.Semaphore(_LOADS_AT_ONCE)
+        self._trimmed_to = 0
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Starts the loads and does not wait for them, so that health can answer meanwhile."""
+        with self.team.listening(self.catch_up):
+            await self.refresh()
+            tasks = [asyncio.create_task(self._settle()), asyncio.create_task(self._poll())]
+            self.is_running = True
+            try:
+                await self.team.hold_back(self._settled)
+                yield
+            finally:
+                self.is_running = False
+                for task in tasks:
+                    task.cancel()
+                for entry in self.entries.values():
+                    entry.stop_loading()
+                self.entries = {}
+
+    @property
+    def has_settled(self) -> bool:
+        return self.is_running and self._settled.is_set() and self.team.all_settled()
+
+    @property
+    def is_ready(self) -> bool:
+        states = {entry.state for entry in self.entries.values()}
+        return self.has_settled and ("ready" in states or "failed" not in states)
+
+    def entry(self, id: str | None) -> Entry:
+        """With no id, the only model there is."""
+        if id is not None and (entry := self.entries.get(id)) is not None:
+            return entry
+        if not self.is_running:
+            raise NotReady("the server has not started", hint="run the app's lifespan")
+        if id is not None:
+            raise NotFound(f"unknown model {quote(id)}", hint=suggest(id, self.entries, "models"))
+        entries = list(self.entries.values())
+        if len(entries) > 1:
+            entries = [e for e in entries if e.state in ("ready", "loading")] or entries
+        if len(entries) > 1:
+            ids = listing([entry.plan.id for entry in entries])
+            raise InvalidRequest(f"say which 'model' to use; the models are {ids}")
+        if not entries:
+            raise NotFound("there are no models to serve")
+        return entries[0]
+
+    async def serving(self, id: str | None, version: str | None) -> Served:
+        try:
+            entry = self.entry(id)
+            return entry.current() if version is None else await entry.version(version)
+        except NotFound:
+            # Another worker or server may have stored it a moment ago.
+            if not self.is_running or not self._state_has_moved():
+                raise
+        await self.refresh()
+        entry = self.entry(id)
+        await entry.settled()
+        return entry.current() if version is None else await entry.version(version)
+
+    async def refresh(self, *, patient: bool = False, prepared: Attempt | None = None) -> None:
+        """Read the folder and the state, and start whatever loads they call for."""
+        async with self._refreshing:
+            attempts = {id: entry.last_attempt for id, entry in self.entries.items()}
+            plans, stale = await asyncio.to_thread(self._survey, patient, attempts)
+            for id in self.entries.keys() - plans.keys():
+                self.entries[id].stop_loading()
+                log.log(self._log_level, "model %r is gone", id)
+            self.entries = {id: self.entries.get(id) or self._new(p) for id, p in plans.items()}
+            for id, plan in plans.items():
+                is_its = prepared is not None and prepared.recipe == plan.versions[plan.newest]
+                self.entries[id].follow(
+                    plan, again=id in stale, prepared=prepared if is_its else None
+                )
+
+    async def catch_up(self, id: str) -> None:
+        """Return when this model is served as it is now stored."""
+        await self.refresh()
+        if entry := self.entries.get(id):
+            entry.follow(entry.plan, again=entry.failure is not None)
+            await entry.settled()
+
+    async def load(
+        self, recipe: Recipe, serving: Attempt | None, *, afresh: bool = False
+    ) -> Attempt:
+        """Load aside. The engine that is `serving` is kept if only the resize differs."""
+        same_file = serving and replace(serving.recipe, resize=recipe.resize) == recipe
+        if serving and same_file and not serving.is_stale():
+            return await asyncio.to_thread(load, recipe, self.settings, like=serving)
+        rehearsal = await self.team.rehearse(recipe, afresh=afresh)
+        if rehearsal is not None and rehearsal.error is not None:
+            return rehearsal
+        async with self._load_slots:
+            attempt = await asyncio.to_thread(load, recipe, self.settings, like=rehearsal)
+        self._trim_soon()
+        if attempt.loaded is not None:
+            weakref.finalize(attempt.loaded.program.origin, self._trim_soon)
+        return attempt
+
+    @property
+    def _log_level(self) -> int:
+        return logging.INFO if self.team.speaks else logging.DEBUG
+
+    def _new(self, plan: Plan) -> Entry:
+        meter = self.team.metrics.meter(plan.id)
+        return Entry(plan, self.load, meter, self.settings.max_queue, self._log_level)
+
+    def _state_has_moved(self) -> bool:
+        try:
+            return self.store.read().revision != self.state.revision
+        except StorageFailed:
+            return False
+
+    def _survey(
+        self, patient: bool, attempts: dict[str, Attempt | None]
+    ) -> tuple[dict[str, Plan], set[str]]:
+        try:
+            self.state, self.state_problem = self.store.read(), None
+        except StorageFailed as error:
+            if self.state_problem is None and self.team.speaks:
+                log.error("%s (serving on as before, and refusing changes)", error)
+            self.state_problem = str(error)
+        self.found = self._folder.scan(patient=patient)
+        stale = {id for id, attempt in attempts.items() if attempt and attempt.is_stale()}
+        return make_plans(self.found, self.state, self.store), stale
+
+    async def _settle(self) -> None:
+        for entry in list(self.entries.values()):
+            await entry.settled()
+        self._settled.set()
+        self.team.report_settled()
+
+    async def _poll(self) -> None:
+        while True:
+            await asyncio.sleep(self.settings.poll_seconds)
+            try:
+                await self.refresh(patient=True)
+            except Exception:
+                log.exception("could not check the models for changes")
+            if resident_memory() > self._trimmed_to + _TRIM_AFTER_BYTES:
+                await asyncio.to_thread(self._trim)
+
+    def _trim_soon(self) -> None:
+        self._trimmed_to = 0
+
+    def _trim(self) -> None:
+        if not self._trimmed_to:
+            gc.collect()
+        release_free_memory()
+        self._trimmed_to = resident_memory()

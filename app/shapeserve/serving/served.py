@@ -1,0 +1,172 @@
+"""One id in one worker: what it should serve, what it does serve, and the loads in between."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from shapeserve.errors import NotFound, NotReady, listing, quote
+from shapeserve.serving.loading import Attempt, Loaded
+from shapeserve.serving.metrics import Meter
+from shapeserve.serving.plans import Plan, Recipe
+from shapeserve.serving.scheduler import Scheduler
+
+log = logging.getLogger(__name__)
+
+_OLD_VERSION_IDLE_SECONDS = 5.0
+
+Loader = Callable[[Recipe, Attempt | None], Awaitable[Attempt]]
+
+
+class Served:
+    """A loaded version. Each request holds it, so it outlives a switch until its last reply."""
+
+    def __init__(
+        self, id: str, version: int, attempt: Attempt, loaded: Loaded, scheduler: Scheduler
+    ) -> None:
+        self.id, self.version = id, str(version)
+        self.attempt, self.loaded, self.scheduler = attempt, loaded, scheduler
+        self.signature = loaded.program.signature
+
+
+@dataclass
+class _Older:
+    recipe: Recipe
+    task: "asyncio.Task[Served | str]"
+    last_used: float
+
+
+class Entry:
+    def __init__(
+        self, plan: Plan, loader: Loader, meter: Meter, max_queue: int, log_level: int
+    ) -> None:
+        self.plan = plan
+        self.meter = meter
+        self.served: Served | None = None
+        self.failure: Attempt | None = None  # of the newest version; an earlier one may serve on
+        self._loader, self._max_queue, self._log_level = loader, max_queue, log_level
+        self._loading: asyncio.Task[None] | None = None
+        self._target: tuple[int, Recipe] | None = None
+        self._older: dict[int, _Older] = {}
+
+    @property
+    def state(self) -> str:
+        if self.served is not None:
+            return "ready"
+        return "unloaded" if self.plan.unloaded else "failed" if self.failure else "loading"
+
+    @property
+    def last_attempt(self) -> Attempt | None:
+        return self.failure or (self.served.attempt if self.served else None)
+
+    def follow(self, plan: Plan, *, again: bool = False, prepared: Attempt | None = None) -> None:
+        """Start towards `plan`. `again` loads even a recipe that was already tried."""
+        for notice in plan.notices:
+            if notice not in self.plan.notices or self._target is None:
+                log.log(self._log_level, "model %r: %s", plan.id, notice)
+        self.plan = plan
+        self._forget_idle_versions()
+        target = None if plan.unloaded else (plan.newest, plan.versions[plan.newest])
+        if target == self._target and not (again and self._loading is None) and not prepared:
+            return
+        self.stop_loading()
+        self._target = target
+        if target is None:
+            self.served = self.failure = None
+            log.log(self._log_level, "model %r is unloaded", plan.id)
+        elif prepared is not None and prepared.recipe == target[1]:
+            self._adopt(target[0], prepared)
+        else:
+            self._loading = asyncio.create_task(self._load(*target))
+
+    def stop_loading(self) -> None:
+        if self._loading is not None:
+            self._loading.cancel()
+            self._loading = None
+
+    async def settled(self) -> None:
+        while self._loading is not None:
+            await asyncio.wait([self._loading])
+
+    def current(self) -> Served:
+        if self.served is not None:
+            return self.served
+        id = self.plan.id
+        if self.plan.unloaded:
+            raise NotFound(f"model {id!r} is unloaded", hint="POST its /load route to serve it")
+        if self.failure is not None:
+            raise NotReady(f"model {id!r} failed to load: {self.failure.error}", model=id)
+        raise NotReady(f"model {id!r} is still loading", model=id)
+
+    def number(self, version: str) -> int:
+        numbers = {str(number): number for number in self.plan.versions}
+        if version not in numbers:
+            raise NotFound(
+                f"model {self.plan.id!r} has no version {quote(version)}",
+                hint=f"its versions are {listing(numbers)}",
+            )
+        return numbers[version]
+
+    async def version(self, version: str) -> Served:
+        """Any kept version. An older one is loaded for the occasion, and let go when idle."""
+        if self.plan.unloaded or (self.served and self.served.version == version):
+            return self.current()
+        number = self.number(version)
+        if number == self.plan.newest and self.served is not None:
+            await self.settled()
+            if self.served and self.served.version == version:
+                return self.served
+            number = self.number(version)
+        elif number == self.plan.newest:
+            return self.current()
+        recipe = self.plan.versions[number]
+        older = self._older.get(number)
+        if older is None or older.recipe != recipe:
+            task = asyncio.create_task(self._load_older(number, recipe))
+            older = self._older[number] = _Older(recipe, task, 0)
+        older.last_used = time.monotonic()
+        served = await asyncio.shield(older.task)
+        older.last_used = time.monotonic()
+        if isinstance(served, str):
+            self.number(version)  # it may have been deleted meanwhile
+            raise NotReady(f"version {version} of model {self.plan.id!r} failed to load: {served}")
+        return served
+
+    def _forget_idle_versions(self) -> None:
+        cutoff = time.monotonic() - _OLD_VERSION_IDLE_SECONDS
+        self._older = {
+            number: older
+            for number, older in self._older.items()
+            if number in self.plan.versions
+            and not self.plan.unloaded
+            and (older.last_used > cutoff or not older.task.done())
+        }
+
+    async def _load_older(self, number: int, recipe: Recipe) -> Served | str:
+        attempt = await self._loader(recipe, None)
+        return self._serve(number, attempt) or str(attempt.error)
+
+    async def _load(self, number: int, recipe: Recipe) -> None:
+        serving = self.served.attempt if self.served else None
+        try:
+            self._adopt(number, await self._loader(recipe, serving))
+        finally:
+            if self._loading is asyncio.current_task():
+                self._loading = None
+
+    def _adopt(self, number: int, attempt: Attempt) -> None:
+        id = self.plan.id
+        if served := self._serve(number, attempt):
+            self.served, self.failure = served, None
+            log.log(self._log_level, "model %r: serving version %d", id, number)
+        else:
+            self.failure = attempt
+            level = logging.ERROR if self._log_level > logging.DEBUG else logging.DEBUG
+            log.log(level, "model %r: version %d failed to load: %s", id, number, attempt.error)
+
+    def _serve(self, number: int, attempt: Attempt) -> Served | None:
+        if attempt.loaded is None:
+            return None
+        scheduler = Scheduler(attempt.loaded, self._max_queue, self.meter)
+        return Served(self.plan.id, number, attempt, attempt.loaded, scheduler)

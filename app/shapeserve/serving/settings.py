@@ -1,0 +1,133 @@
+"""The server's settings. Each field is also a flag and a `SHAPESERVE_*` variable."""
+
+import ipaddress
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, SecretStr, ValidationError, field_validator
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from shapeserve.errors import InvalidSettings, explain
+from shapeserve.wire.limits import Limits
+
+_MIB = 1 << 20
+
+Count = Annotated[int, Field(ge=1)]
+Seconds = Annotated[float, Field(gt=0, le=86_400)]
+
+
+class Settings(BaseSettings):
+    """An argument wins over the environment, and the environment over the default."""
+
+    model_config = SettingsConfigDict(
+        env_prefix="SHAPESERVE_",
+        env_ignore_empty=True,
+        extra="forbid",
+        frozen=True,
+        use_attribute_docstrings=True,
+    )
+
+    path: Path
+    """A model file, or a folder of models."""
+    host: str = "127.0.0.1"
+    """The address to listen on."""
+    port: Annotated[int, Field(ge=0, le=65535)] = 8000
+    """The port to listen on; 0 takes a free one."""
+    name: Annotated[str, Field(pattern=r"^[^/]+$")] | None = None
+    """The id for a lone model, in place of its file's stem."""
+    workers: Annotated[int, Field(ge=1, le=256)] | None = None
+    """Worker processes. By default, chosen from the cores, the models' sizes and the memory."""
+    threads: Count | None = None
+    """Engine threads for each model in each worker. By default, a worker's share of the cores."""
+    device: str = "cpu"
+    """Where models run."""
+    batching: bool = True
+    """Merge waiting requests, for models where that cannot change an answer."""
+    max_batch_size: Count = 64
+    """The most rows that are merged into one run."""
+
+    state_dir: Path | None = None
+    """Where the API's changes are stored. By default, .shapeserve in the served folder."""
+    keep_versions: Count = 10
+    """Uploaded versions kept on disk for each model."""
+    poll_seconds: Seconds = 0.5
+    """How often the served folder and the stored state are checked for changes."""
+
+    api_key: SecretStr | None = None
+    """The key for inference and metadata. Without one, those are open."""
+    admin_key: SecretStr | None = None
+    """The key for routes that change or reveal a model."""
+    tls_cert: Path | None = None
+    """A PEM certificate chain; turns HTTPS on."""
+    tls_key: Path | None = None
+    """The certificate's private key, unless it is in the same file."""
+
+    max_body_bytes: Count = 256 * _MIB
+    """The largest request body, both as sent and expanded."""
+    max_upload_bytes: Count = 2048 * _MIB
+    """The largest uploaded model."""
+    max_tensor_bytes: Count = 512 * _MIB
+    """The largest input or output tensor."""
+    max_json_depth: Annotated[int, Field(ge=4, le=200)] = 64
+    """The deepest nesting in a JSON body."""
+    max_json_lists: Count = 8 * _MIB
+    """The most lists and objects in a JSON body."""
+    max_queue: Count = 512
+    """The most requests waiting for one model, in each worker."""
+    max_queue_bytes: Count = 1024 * _MIB
+    """The most bytes held by requests that are arriving, waiting or running, in each worker."""
+    timeout_seconds: Seconds = 60
+    """How long a request may wait and run."""
+    read_timeout_seconds: Seconds = 30
+    """How long a client may take over its headers, or over each 64 KiB of its body."""
+    load_timeout_seconds: Seconds = 120
+    """How long a model may take to load before it is marked failed."""
+    drain_seconds: Seconds = 25
+    """How long a shutdown waits for requests in flight."""
+
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    """The least serious messages that are logged."""
+    log_format: Literal["text", "json"] = "text"
+    """Readable lines, or one JSON object a line."""
+    access_log: bool = False
+    """Log every request, not only failures and changes."""
+    otel: bool = False
+    """Send OpenTelemetry traces, as the OTEL_* variables say. Needs the otel extra."""
+
+    def __init__(self, **values: Any) -> None:
+        try:
+            super().__init__(**values)
+        except ValidationError as error:
+            # Not chained: pydantic's own message would repeat a key.
+            raise InvalidSettings(explain(error, list(type(self).model_fields))) from None
+
+    @field_validator("api_key", "admin_key")
+    @classmethod
+    def _check_key(cls, key: SecretStr | None) -> SecretStr | None:
+        text = key.get_secret_value().strip() if key is not None else None
+        if text == "":
+            raise ValueError("a key cannot be blank")
+        return SecretStr(text) if text else None
+
+    @property
+    def folder(self) -> Path:
+        """The folder that is served, or that holds the served file."""
+        return self.path if self.path.is_dir() else self.path.parent
+
+    @property
+    def state_folder(self) -> Path:
+        return self.state_dir or self.folder / ".shapeserve"
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(
+            self.max_body_bytes, self.max_tensor_bytes, self.max_json_depth, self.max_json_lists
+        )
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host.lower() == "localhost"
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback

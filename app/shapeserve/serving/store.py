@@ -1,0 +1,223 @@
+"""The state folder: atomic, durable writes under a lock that any number of processes share."""
+
+import asyncio
+import errno
+import fcntl
+import json
+import logging
+import os
+import secrets
+import shutil
+import tempfile
+import weakref
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from pydantic import ValidationError
+
+from shapeserve.errors import Overloaded, StorageFailed, explain
+from shapeserve.serving.state import FORMAT, State
+
+log = logging.getLogger(__name__)
+
+STATE_FILE = "state.json"
+KEY_FILE = "admin.key"
+_PENDING = ".pending"
+_LOCK_POLL_SECONDS = 0.01
+
+
+class Store:
+    """Makes nothing on disk until something is stored."""
+
+    def __init__(self, folder: Path) -> None:
+        self.persistent = _is_writable(folder)
+        self.folder = folder.absolute() if self.persistent else self._stand_in(folder.absolute())
+        self._last_read: tuple[bytes, State] | None = None
+
+    def file(self, name: str) -> Path:
+        return self.folder / "files" / name
+
+    def read(self) -> State:
+        try:
+            text = (self.folder / STATE_FILE).read_bytes()
+        except (FileNotFoundError, NotADirectoryError):
+            return State()
+        except OSError as error:
+            raise StorageFailed(f"cannot read {STATE_FILE}: {error.strerror}") from error
+        if (last := self._last_read) is None or last[0] != text:
+            last = self._last_read = text, _parse(text)
+        return last[1]
+
+    @asynccontextmanager
+    async def locked(self, wait_seconds: float) -> AsyncIterator[None]:
+        with self._open_lock() as lock:
+            try:
+                async with asyncio.timeout(wait_seconds):
+                    while not _try_lock(lock):
+                        await asyncio.sleep(_LOCK_POLL_SECONDS)
+            except TimeoutError:
+                raise Overloaded("other changes are still being made; try again") from None
+            yield
+
+    def write(self, state: State) -> None:
+        """Call with the lock held. Deletes the files that only the previous state needed."""
+        dropped = self.read().files() - state.files()
+        with storage_errors():
+            _replace(self.folder / STATE_FILE, state.model_dump_json(indent=1).encode())
+        with suppress(OSError):
+            for name in dropped:
+                self.file(name).unlink(missing_ok=True)
+            self._sweep(state)
+
+    @contextmanager
+    def new_file(self) -> Iterator[BinaryIO]:
+        """A file for a model. It is deleted again unless the state names it by the end."""
+        path = self.file(f"{secrets.token_hex(16)}.model")
+        marker = path.with_suffix(_PENDING)
+        with storage_errors():
+            self._make_folder()
+            path.parent.mkdir(exist_ok=True)
+            claim = marker.open("xb")
+        with claim:
+            fcntl.flock(claim, fcntl.LOCK_EX)
+            try:
+                with storage_errors():
+                    file = path.open("xb", buffering=0)
+                with file:
+                    yield file
+            finally:
+                with suppress(OSError, StorageFailed):
+                    self._settle(marker, self._readable_state())
+
+    def admin_key(self) -> tuple[str, Path]:
+        """The generated admin key, which is made once and shared by every server on this folder."""
+        path = self.folder / KEY_FILE
+        with storage_errors():
+            if not path.exists():
+                with self._open_lock() as lock:
+                    fcntl.flock(lock, fcntl.LOCK_EX)
+                    if not path.exists():
+                        _replace(path, secrets.token_urlsafe(32).encode() + b"\n", mode=0o600)
+            key = path.read_text().strip()
+        if not key:
+            raise StorageFailed(f"{KEY_FILE} in the state folder is empty; delete it")
+        return key, path
+
+    def _readable_state(self) -> State:
+        try:
+            return self.read()
+        except StorageFailed:
+            return State()  # nothing can have been stored on top of an unreadable state
+
+    def _settle(self, marker: Path, state: State) -> None:
+        path = marker.with_suffix(".model")
+        if path.name not in state.files():
+            path.unlink(missing_ok=True)
+        marker.unlink(missing_ok=True)
+
+    def _sweep(self, state: State) -> None:
+        """Clear away uploads whose process died: nobody holds the lock on their marker."""
+        for marker in self.file("").glob(f"*{_PENDING}"):
+            with marker.open("ab") as claim:
+                if marker.with_suffix(".model").exists() and _try_lock(claim):
+                    self._settle(marker, state)
+
+    def _make_folder(self) -> None:
+        if not self.folder.is_dir():
+            self.folder.mkdir(parents=True, exist_ok=True)
+            sync_folder(self.folder.parent)
+
+    def _open_lock(self) -> BinaryIO:
+        with storage_errors():
+            self._make_folder()
+            return (self.folder / "lock").open("ab")
+
+    def _stand_in(self, folder: Path) -> Path:
+        """A temporary folder that starts from whatever the read-only one holds."""
+        with storage_errors():
+            stand_in = Path(tempfile.mkdtemp(prefix="shapeserve-"))
+            weakref.finalize(self, _remove_if_owner, stand_in, os.getpid())
+            for name in (STATE_FILE, KEY_FILE):
+                if os.path.isfile(folder / name):
+                    shutil.copy(folder / name, stand_in)
+            (stand_in / "files").mkdir()
+            for file in (folder / "files").glob("*.model"):
+                (stand_in / "files" / file.name).symlink_to(file)
+        log.warning("%s is read-only: changes last until this server stops (--state-dir)", folder)
+        return stand_in
+
+
+@contextmanager
+def storage_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StorageFailed(
+            f"cannot write to the state folder: {error.strerror}", hint="nothing was changed"
+        ) from error
+
+
+def sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _replace(path: Path, data: bytes, mode: int = 0o644) -> None:
+    draft = path.with_name(f"{path.name}.new")
+    try:
+        draft.unlink(missing_ok=True)
+        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+    sync_folder(path.parent)
+
+
+def _try_lock(file: BinaryIO) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _parse(text: bytes) -> State:
+    damaged = f"{STATE_FILE} in the state folder is corrupt"
+    remedy = "restore it, or move it away to start without the stored changes"
+    try:
+        document = json.loads(text)
+        written = document["format"]
+        if written > FORMAT:
+            raise StorageFailed(
+                f"{STATE_FILE} has format {written}, from a newer Shapeserve; this one reads "
+                f"up to format {FORMAT}",
+                hint="upgrade, or use another --state-dir",
+            )
+        return State.model_validate(document)
+    except ValidationError as error:
+        raise StorageFailed(f"{damaged}: {explain(error)}", hint=remedy) from error
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
+        raise StorageFailed(damaged, hint=remedy) from error
+
+
+def _is_writable(folder: Path) -> bool:
+    nearest = next(p for p in (folder.absolute(), *folder.absolute().parents) if os.path.exists(p))
+    try:
+        with tempfile.TemporaryFile(dir=nearest):
+            return True
+    except OSError as error:
+        # A full disk may have room again later, so it is no reason to give up on the folder.
+        return error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
+def _remove_if_owner(folder: Path, owner: int) -> None:
+    if os.getpid() == owner:
+        shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,40 @@
+"""What a server needs from the processes around it. This version is for a server on its own."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+
+from shapeserve.serving.loading import Attempt
+from shapeserve.serving.metrics import Metrics
+from shapeserve.serving.plans import Recipe
+
+
+class Team:
+    def __init__(self, workers: int = 1) -> None:
+        self.metrics = Metrics(workers)
+
+    @property
+    def speaks(self) -> bool:
+        """Whether this process logs the events that every worker sees."""
+        return True
+
+    async def rehearse(self, recipe: Recipe, *, afresh: bool) -> Attempt | None:
+        """Load a model where a crash or a hang does no harm, if there is such a place."""
+        return None
+
+    async def announce(self, model_id: str) -> None:
+        """Return when every other worker serves the stored state of this model."""
+
+    @contextmanager
+    def listening(self, catch_up: Callable[[str], Awaitable[None]]) -> Iterator[None]:
+        """Answer the others' announcements."""
+        yield
+
+    async def hold_back(self, settled: asyncio.Event) -> None:
+        """Return when this worker should start to take requests."""
+
+    def report_settled(self) -> None:
+        """This worker's first loads have ended."""
+
+    def all_settled(self) -> bool:
+        return True

@@ -1,0 +1,1 @@
+"""Arrays to and from the bytes of requests and replies."""

@@ -1,0 +1,53 @@
+"""Tensors as raw little-endian blocks, as the Open Inference Protocol frames them."""
+
+import math
+import struct
+
+import numpy as np
+
+from shapeserve.errors import InvalidRequest, ShapeMismatch
+from shapeserve.tensors.convert import cast
+from shapeserve.tensors.dtypes import BOOL, STRING, Array, DType
+
+_LENGTH = struct.Struct("<I")
+
+
+def decode_block(block: memoryview, shape: tuple[int, ...], dtype: DType, name: str) -> Array:
+    count = math.prod(shape)
+    if dtype is STRING:
+        return cast(np.array(_split(block, count, name), dtype=object).reshape(shape), dtype, name)
+    size = count * dtype.numpy.itemsize
+    if len(block) != size:
+        raise ShapeMismatch(
+            f"input {name!r}: shape {list(shape)} of {dtype} takes {size} bytes, got {len(block)}",
+            tensor=name,
+            expected=str(size),
+            got=len(block),
+        )
+    if dtype is BOOL:
+        return cast(np.frombuffer(block, np.uint8).reshape(shape), dtype, name)
+    array = np.frombuffer(block, dtype.numpy).reshape(shape)
+    return array if array.flags.aligned else array.copy()
+
+
+def _split(block: memoryview, count: int, name: str) -> list[bytes]:
+    items: list[bytes] = []
+    position = 0
+    while len(items) < count and position + _LENGTH.size <= len(block):
+        start = position + _LENGTH.size
+        position = start + _LENGTH.unpack_from(block, position)[0]
+        items.append(bytes(block[start:position]))
+    if len(items) != count or position != len(block):
+        raise InvalidRequest(
+            f"input {name!r}: its {len(block)} bytes are not {count} strings, "
+            "each after a four-byte length",
+            tensor=name,
+        )
+    return items
+
+
+def encode_block(array: Array) -> bytes:
+    if array.dtype.kind != "O":
+        return array.tobytes()
+    encoded = (text.encode() for text in array.flat)
+    return b"".join(_LENGTH.pack(len(item)) + item for item in encoded)

@@ -1,0 +1,52 @@
+"""Arrays to JSON that is valid everywhere and loses nothing."""
+
+import json
+import math
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import orjson
+
+from shapeserve.tensors.dtypes import Array, widen
+from shapeserve.tensors.signature import Port, Value
+
+_MAX_EMPTY_LISTS = 1 << 16
+_SPELLINGS = np.array([b'"NaN"', b'"Infinity"', b'"-Infinity"'], dtype=object)
+
+
+def dumps(document: Any) -> bytes:
+    try:
+        return orjson.dumps(document)
+    except orjson.JSONEncodeError:
+        # An error may repeat a lone surrogate or a huge integer from the request.
+        return json.dumps(document, default=str).encode()
+
+
+def encode_value(value: Value, port: Port) -> Any:
+    """One output of the native API."""
+    if isinstance(value, np.ndarray):
+        tensor = {"dtype": port.dtype.name, "shape": value.shape, "data": encode_data(value)}
+        return tensor if port.labels is None else {**tensor, "labels": port.labels}
+    if isinstance(value, list):
+        return [encode_value(item, port) for item in value]
+    if isinstance(value, dict):
+        return {str(key): encode_data(np.asarray(item)) for key, item in value.items()}
+    return value
+
+
+def encode_data(array: Array) -> Any:
+    """Nested lists, ready for `dumps`, with NaN and the infinities as quoted words."""
+    if array.dtype.kind == "O":
+        return array.tolist()
+    if not array.size:
+        return array.tolist() if math.prod(filter(None, array.shape)) <= _MAX_EMPTY_LISTS else []
+    array = widen(array)
+    # A scalar becomes a vector here, and loses its brackets below.
+    text = orjson.dumps(np.ascontiguousarray(array), option=orjson.OPT_SERIALIZE_NUMPY)
+    if array.dtype.kind == "f" and b"n" in text:
+        odd = array[~np.isfinite(array)]
+        words = _SPELLINGS[(odd > 0) + 2 * (odd < 0)]
+        *pieces, last = text.split(b"null")
+        text = b"".join(chain.from_iterable(zip(pieces, words, strict=True))) + last
+    return orjson.Fragment(text if array.ndim else text[1:-1])

@@ -1,0 +1,196 @@
+"""From parsed JSON to the arrays that a signature takes."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from shapeserve.errors import (
+    DtypeMismatch,
+    InvalidRequest,
+    ShapeMismatch,
+    quote,
+    suggest,
+)
+from shapeserve.tensors.convert import MAX_RANK, cast, from_lists
+from shapeserve.tensors.dtypes import Array, DType, parse_dtype
+from shapeserve.tensors.signature import Feeds, Port, Signature, Value
+from shapeserve.wire.json_text import Block, plain
+from shapeserve.wire.limits import Limits
+
+# `labels` is here so that an output can be sent on as an input.
+_TENSOR_KEYS = ("name", "shape", "dtype", "datatype", "data", "fill", "labels", "parameters")
+_TENSOR_KEY_SET = frozenset(_TENSOR_KEYS)
+
+
+def decode_inputs(inputs: Any, signature: Signature, limits: Limits) -> Feeds:
+    """Read any form of the native API's `inputs`."""
+    feeds = {}
+    for name, value in _by_name(inputs, signature).items():
+        port = signature.input(name)
+        if value is not None or not port.optional:
+            feeds[name] = decode_value(value, port, limits)
+    return feeds
+
+
+def _by_name(inputs: Any, signature: Signature) -> Mapping[str, Any]:
+    if type(inputs) is dict:
+        if not signature.inputs.keys().isdisjoint(inputs) or not _is_bare(inputs, signature):
+            return inputs
+        if "name" in inputs:
+            return named_tensors([inputs])
+    elif type(inputs) is list and inputs and type(inputs[0]) is dict:
+        if "name" in inputs[0] or [p.kind for p in signature.main_inputs] != ["sequence"]:
+            return named_tensors(inputs)
+    elif not signature.main_inputs and not plain(inputs):
+        return {}
+    return {signature.only_input().name: inputs}
+
+
+def _is_bare(inputs: dict[str, Any], signature: Signature) -> bool:
+    takes_map = [port.kind for port in signature.main_inputs] == ["map"]
+    return "data" in inputs or "fill" in inputs or (takes_map and bool(inputs))
+
+
+def named_tensors(tensors: Iterable[Any]) -> dict[str, dict[str, Any]]:
+    by_name: dict[str, dict[str, Any]] = {}
+    for position, tensor in enumerate(tensors):
+        if type(tensor) is not dict or type(name := tensor.get("name")) is not str:
+            raise InvalidRequest(f"inputs[{position}] must be an object with a 'name'")
+        if name in by_name:
+            raise InvalidRequest(f"input {quote(name)} is given twice", tensor=name[:200])
+        by_name[name] = tensor
+    return by_name
+
+
+def decode_value(value: Any, port: Port, limits: Limits) -> Value:
+    if port.kind == "tensor":
+        return decode_tensor(value, port, limits)
+    if type(value) is dict and value.get("name") == port.name and "data" in value:
+        value = value["data"]
+    value = plain(value)
+    if port.kind == "sequence" and type(value) is list:
+        items = [Port(f"{port.name}[{i}]", port.dtype, port.shape) for i in range(len(value))]
+        arrays, elements = [], 0
+        for item, data in zip(items, value, strict=True):
+            arrays.append(decode_tensor(data, item, limits))
+            elements += arrays[-1].size
+            limits.check_tensor(port.name, [elements], port.dtype)
+        return arrays
+    if type(value) is dict and port.key_dtype and port.key_dtype.kind == "int":
+        value = {_integer_key(key): item for key, item in value.items()}
+    return port.convert(value)
+
+
+def _integer_key(key: str) -> int | str:
+    try:
+        return int(key)
+    except ValueError:
+        return key
+
+
+def decode_tensor(value: Any, port: Port, limits: Limits) -> Array:
+    if type(value) is not dict:
+        return _restore_empty_axes(_read_data(value, port.dtype, port.name, limits), port)
+    _check_keys(value, port.name)
+    declared = declared_dtype(value, port)
+    # Reading as a declared float type first would round values that the model's type can hold.
+    dtype = port.dtype if declared.kind == "float" else declared
+    shape = declared_shape(value, port, limits)
+    if "fill" in value:
+        filler = _read_data(value["fill"], dtype, port.name, limits)
+        if shape is None or filler.ndim:
+            raise InvalidRequest(f"input {port.name!r}: 'fill' is one value, and needs a 'shape'")
+        return np.full(shape, cast(filler, port.dtype, port.name), port.dtype.numpy)
+    array = _read_data(value["data"], dtype, port.name, limits)
+    array = _restore_empty_axes(array, port) if shape is None else _reshape(array, shape, port.name)
+    return array if dtype is port.dtype else cast(array, port.dtype, port.name)
+
+
+def _check_keys(tensor: dict[str, Any], name: str) -> None:
+    if not _TENSOR_KEY_SET.issuperset(tensor):
+        key = next(key for key in tensor if key not in _TENSOR_KEY_SET)
+        hint = suggest(key, ("shape", "data", "dtype", "fill"), "keys")
+        raise InvalidRequest(f"input {name!r}: unknown key {quote(key)}", hint=hint, tensor=name)
+    if ("data" in tensor) == ("fill" in tensor):
+        raise InvalidRequest(f"input {name!r} needs 'data' or else 'fill'", tensor=name)
+
+
+def declared_dtype(tensor: Mapping[str, Any], port: Port) -> DType:
+    spelling = tensor.get("dtype", tensor.get("datatype"))
+    if spelling is None:
+        return port.dtype
+    try:
+        declared = parse_dtype(spelling)
+    except DtypeMismatch as error:
+        raise DtypeMismatch(f"input {port.name!r}: {error}", tensor=port.name) from error
+    if (declared.kind == "string") != (port.dtype.kind == "string"):
+        raise DtypeMismatch(
+            f"input {port.name!r}: expected {port.dtype}, got {declared}",
+            tensor=port.name,
+            expected=port.dtype.name,
+            got=declared.name,
+        )
+    return declared
+
+
+def declared_shape(tensor: Mapping[str, Any], port: Port, limits: Limits) -> tuple[int, ...] | None:
+    sizes = plain(tensor.get("shape"))
+    if sizes is None:
+        return None
+    if type(sizes) is not list or len(sizes) > MAX_RANK or not all(map(_is_size, sizes)):
+        raise ShapeMismatch(
+            f"input {port.name!r}: 'shape' lists the data's sizes as whole numbers from 0, "
+            f"got {quote(sizes)}",
+            tensor=port.name,
+        )
+    shape = tuple(map(int, sizes))
+    limits.check_tensor(port.name, shape, port.dtype)
+    return shape
+
+
+def _is_size(size: Any) -> bool:
+    return (type(size) is int or (type(size) is float and size.is_integer())) and 0 <= size < 2**63
+
+
+def _read_data(data: Any, dtype: DType, name: str, limits: Limits) -> Array:
+    if type(data) is Block:
+        limits.check_tensor(name, data.shape, dtype)
+        return data.to_array(dtype, name)
+    if type(data) is list and Block in set(map(type, data)):
+        data = list(map(plain, data))
+    array = from_lists(data, dtype, name)
+    limits.check_tensor(name, array.shape, dtype)
+    return array
+
+
+def _reshape(array: Array, shape: tuple[int, ...], name: str) -> Array:
+    if array.size != math.prod(shape):
+        raise ShapeMismatch(
+            f"input {name!r}: shape {list(shape)} holds {math.prod(shape)} elements, "
+            f"but the data has {array.size}",
+            tensor=name,
+            expected=str(math.prod(shape)),
+            got=array.size,
+        )
+    # Lists cannot show the axes behind an empty one.
+    if array.ndim > 1 and array.shape != (shape if array.size else shape[: array.ndim]):
+        raise ShapeMismatch(
+            f"input {name!r}: 'shape' says {list(shape)}, but the data is nested as "
+            f"{list(array.shape)}",
+            tensor=name,
+            expected=str(list(shape)),
+            got=list(array.shape),
+        )
+    return array.reshape(shape)
+
+
+def _restore_empty_axes(array: Array, port: Port) -> Array:
+    """`[]` for a model of shape [-1, 64] is a batch of no rows: the signature says the rest."""
+    if array.size or port.shape.dims is None:
+        return array
+    hidden = port.shape.dims[array.ndim :]
+    if not all(dim.is_fixed for dim in hidden):
+        return array
+    return array.reshape(*array.shape, *(dim.size for dim in hidden))

@@ -1,0 +1,232 @@
+"""Parse JSON. Regular arrays stay in simdjson's buffers, as `Block`s, until their dtype is known.
+
+Whatever is unusual goes to the standard parser, which also words every syntax error.
+"""
+
+import json
+import math
+import re
+from collections import Counter
+from typing import Any, Literal
+
+import numpy as np
+import simdjson
+
+from shapeserve.errors import InvalidRequest, TooLarge, quote
+from shapeserve.tensors.convert import MAX_RANK, cast, from_lists, holds_integers_exactly
+from shapeserve.tensors.dtypes import Array, DType
+from shapeserve.wire.limits import Limits
+
+_MAX_KEYS = 256  # simdjson finds a key by scanning
+_SATURATED_LENGTH = 0xFFFFFF  # simdjson counts no further
+_NUMPY_COUNTS_FASTER = 4096
+_STRING = re.compile(rb'"(?:[^"\\]++|\\.?)*+"?', re.DOTALL)
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+_MAY_OVERFLOW = re.compile(rb"[eE]\+?\d{3}|(?<!\d)\d{200}")
+
+
+class Block:
+    """Nested lists of plain values, known to be regular."""
+
+    __slots__ = ("_array", "shape")
+
+    def __init__(self, array: simdjson.Array, shape: tuple[int, ...]) -> None:
+        self._array, self.shape = array, shape
+
+    def to_array(self, dtype: DType, tensor: str) -> Array:
+        numbers = None
+        if dtype.kind == "float":
+            numbers = self._numbers("d")
+        elif dtype.kind != "string" and (numbers := self._numbers("i")) is None:
+            numbers = self._numbers("d")
+            if numbers is not None and not holds_integers_exactly(numbers):
+                numbers = None
+        if numbers is None:
+            return from_lists(self.tolist(), dtype, tensor)
+        return cast(numbers, dtype, tensor)
+
+    def tolist(self) -> list[Any]:
+        return _nested_lists(self._array, len(self.shape))
+
+    def __repr__(self) -> str:
+        return f"a list of shape {list(self.shape)}"
+
+    def _numbers(self, code: Literal["d", "i"]) -> Array | None:
+        try:
+            buffer = self._array.as_buffer(of_type=code)
+        except (TypeError, ValueError):
+            return None
+        return np.frombuffer(buffer, np.float64 if code == "d" else np.int64).reshape(self.shape)
+
+
+def plain(value: Any) -> Any:
+    """A parsed value with lists in place of a `Block`."""
+    return value.tolist() if type(value) is Block else value
+
+
+def parse_json(body: bytes, limits: Limits) -> Any:
+    if not body.startswith(b'{"'):  # the usual start, which no other encoding has
+        body = _as_utf8(body)
+    containers = _count_containers(body, limits)
+    try:
+        reader = _FastReader()
+        document = reader.read(simdjson.Parser().parse(body), limits.max_json_depth)
+        # `as_buffer` would flatten a list that hides among numbers; its bracket gives it away.
+        if reader.containers == containers:
+            return document
+    except (ValueError, RuntimeError, KeyError, TypeError):
+        pass
+    return parse_generally(body, limits)
+
+
+def _as_utf8(body: bytes) -> bytes:
+    encoding = json.detect_encoding(body)
+    return body if encoding == "utf-8" else _decode(body, encoding).encode()
+
+
+def _count_containers(body: bytes, limits: Limits) -> int:
+    if len(body) < _NUMPY_COUNTS_FASTER:
+        count = body.count(b"[") + body.count(b"{")
+    else:
+        # "[" and "{" differ in one bit. Pieces keep the temporaries in the cache.
+        codes, step = np.frombuffer(body, np.uint8), 1 << 17
+        count = sum(
+            int(np.count_nonzero(codes[start : start + step] | 0x20 == ord("{")))
+            for start in range(0, len(codes), step)
+        )
+    if count > limits.max_json_lists:
+        raise TooLarge(
+            f"the body has over {limits.max_json_lists} lists and objects (--max-json-lists)",
+            hint="send flat data with a shape",
+            limit=limits.max_json_lists,
+        )
+    return count
+
+
+class _FastReader:
+    """Raises ValueError or TypeError on anything that the general parser should see."""
+
+    containers = 0
+
+    def read(self, node: Any, depth: int) -> Any:
+        kind = type(node)
+        if kind is not simdjson.Object and kind is not simdjson.Array:
+            return node
+        if depth < 1:
+            raise ValueError("too deep")
+        if kind is simdjson.Object:
+            self.containers += 1
+            keys = list(node)
+            if len(keys) > _MAX_KEYS or len(set(keys)) < len(keys) or "\0" in "".join(keys):
+                raise ValueError("unusual keys")
+            return {key: self.read(node[key], depth - 1) for key in keys}
+        shape, leaf = _shape_of_first(node)
+        if type(leaf) is simdjson.Object or (len(shape) == 1 and type(leaf) is str):
+            self.containers += 1
+            return [self.read(item, depth - 1) for item in node]
+        if len(shape) > depth:
+            raise ValueError("too deep")
+        self.containers += _count_regular(node, shape)
+        return Block(node, shape)
+
+
+def _shape_of_first(node: Any) -> tuple[tuple[int, ...], Any]:
+    shape = []
+    while type(node) is simdjson.Array:
+        length = len(node)
+        shape.append(sum(1 for _ in node) if length == _SATURATED_LENGTH else length)
+        if len(shape) > MAX_RANK:
+            raise ValueError("too many axes")
+        node = node[0] if length else None
+    return tuple(shape), node
+
+
+def _count_regular(array: Any, shape: tuple[int, ...]) -> int:
+    """The number of lists in `array`, whose own length is already known to be right."""
+    if len(shape) == 1:
+        return 1
+    if set(map(simdjson.Array.__len__, array)) != {shape[1]}:
+        raise ValueError("ragged")
+    if len(shape) == 2:
+        return 1 + shape[0]
+    return 1 + sum(_count_regular(inner, shape[1:]) for inner in array)
+
+
+def _nested_lists(array: Any, rank: int) -> list[Any]:
+    return list(iter(array)) if rank == 1 else [_nested_lists(inner, rank - 1) for inner in array]
+
+
+def parse_generally(body: bytes, limits: Limits) -> Any:
+    """The reference for `parse_json`: plain lists, any spelling of NaN, and exact integers."""
+    body = _as_utf8(body)
+    _count_containers(body, limits)
+    text = _decode(body, "utf-8")
+    if not text.strip():
+        raise InvalidRequest("the body is empty; send JSON")
+    if _depth(body) > limits.max_json_depth:
+        raise InvalidRequest(
+            f"the JSON is nested over {limits.max_json_depth} levels deep (--max-json-depth)",
+            limit=limits.max_json_depth,
+        )
+    read_float = _finite_float if _MAY_OVERFLOW.search(body) else None
+    try:
+        return json.loads(text, object_pairs_hook=_unique_keys, parse_float=read_float)
+    except json.JSONDecodeError as error:
+        raise InvalidRequest(
+            f"the body is not valid JSON: {error.msg} at line {error.lineno}, column {error.colno}",
+            hint=_syntax_hint(text, error.pos),
+        ) from error
+    except ValueError as error:
+        raise InvalidRequest("the body holds an integer of thousands of digits") from error
+
+
+def _decode(body: bytes, encoding: str) -> str:
+    try:
+        return body.decode(encoding)
+    except UnicodeDecodeError as error:
+        raise InvalidRequest(
+            f"the body is not JSON text: byte {error.start} is not valid {error.encoding.upper()}"
+        ) from error
+
+
+def _depth(body: bytes) -> int:
+    brackets = np.frombuffer(_STRING.sub(b"", body).translate(None, _NOT_BRACKETS), np.int8)
+    level = deepest = 0
+    for start in range(0, len(brackets), 1 << 20):
+        # Of the four brackets, only the opening ones have bit 1 set.
+        levels = level + np.cumsum((brackets[start : start + (1 << 20)] & 2) - 1)
+        level, deepest = int(levels[-1]), max(deepest, int(levels.max()))
+    return deepest
+
+
+def _syntax_hint(text: str, position: int) -> str | None:
+    if text.startswith("@"):
+        return "the file's name was sent in place of its content"
+    if text.startswith("--") and "Content-Disposition" in text[:200]:
+        return "send the file as the body (curl --data-binary), not as a form"
+    if text[position : position + 1] == "'":
+        return "JSON needs double quotes"
+    return None
+
+
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found = dict(pairs)
+    if len(found) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise InvalidRequest(f"the key {quote(key)} is given twice")
+    return found
+
+
+class _Overflow:
+    """A literal such as 1e999. No dtype takes it, where `float` would make it infinity."""
+
+    def __init__(self, literal: str) -> None:
+        self._literal = literal
+
+    def __repr__(self) -> str:
+        return self._literal
+
+
+def _finite_float(literal: str) -> float | _Overflow:
+    number = float(literal)
+    return number if math.isfinite(number) else _Overflow(literal)

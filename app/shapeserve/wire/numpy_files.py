@@ -1,0 +1,99 @@
+"""`.npy` and `.npz` bodies. Sizes are checked before anything is read, and pickles never are."""
+
+import io
+import math
+import tokenize
+import warnings
+import zipfile
+import zlib
+from collections.abc import Mapping
+
+import numpy as np
+from numpy.lib import format as npy
+
+from shapeserve.errors import InvalidRequest, quote
+from shapeserve.tensors.dtypes import Array, widen
+from shapeserve.tensors.signature import Feeds, Signature
+from shapeserve.wire.limits import Limits
+
+_NPY_MAGIC = b"\x93NUMPY"
+NUMPY_MAGIC = (_NPY_MAGIC, b"PK\x03\x04", b"PK\x05\x06")
+
+_HEADER_READERS = {1: npy.read_array_header_1_0, 2: npy.read_array_header_2_0}
+_BAD_HEADER = (ValueError, TypeError, LookupError, SyntaxError, RecursionError, tokenize.TokenError)
+_BAD_ZIP = (
+    zipfile.BadZipFile,
+    zlib.error,
+    EOFError,
+    OSError,
+    ValueError,
+    RuntimeError,
+    OverflowError,
+)
+
+
+def decode_numpy(body: bytes, signature: Signature, limits: Limits) -> Feeds:
+    """An `.npy` is the only input; an `.npz` holds inputs by name."""
+    arrays = {"arr_0": read_npy(body)} if body.startswith(_NPY_MAGIC) else read_npz(body, limits)
+    if list(arrays) == ["arr_0"] and "arr_0" not in signature.inputs:  # numpy's name for no name
+        arrays = {signature.only_input().name: arrays["arr_0"]}
+    for name, array in arrays.items():
+        limits.check_tensor(name, array.shape, signature.input(name).dtype)
+    return signature.convert(arrays)
+
+
+def read_npy(body: bytes, what: str = "the body") -> Array:
+    """A view of the body, so a header cannot ask for more memory than was sent."""
+    stream = io.BytesIO(body)
+    try:
+        major, _ = npy.read_magic(stream)
+        with warnings.catch_warnings(action="ignore"):
+            shape, fortran_order, dtype = _HEADER_READERS[min(major, 2)](stream)
+        if dtype.hasobject:
+            raise ValueError("it holds pickled objects; save text with dtype=str")
+        size, sent = math.prod(shape) * dtype.itemsize, len(body) - stream.tell()
+        if size != sent or min(shape, default=0) < 0:
+            raise ValueError(f"shape {list(shape)} of {dtype} takes {size} bytes, got {sent}")
+        flat = np.frombuffer(body, dtype, offset=stream.tell())
+        if dtype.kind == "U" and (flat.view(f"{dtype.byteorder}u4") > 0x10FFFF).any():
+            raise ValueError("its text is not Unicode")
+        if dtype.kind == "b" and (flat.view(np.uint8) > 1).any():
+            raise ValueError("it has a bool that is neither 0 nor 1")
+        return flat.reshape(shape, order="F" if fortran_order else "C")
+    except _BAD_HEADER as error:
+        raise InvalidRequest(f"{what} is not a valid .npy array: {str(error)[:200]}") from error
+
+
+def read_npz(body: bytes, limits: Limits) -> dict[str, Array]:
+    arrays = {}
+    try:
+        with zipfile.ZipFile(io.BytesIO(body)) as archive:
+            members = archive.infolist()
+            limits.check_body(sum(member.file_size for member in members), "the expanded body")
+            for member in members:
+                name = member.filename.removesuffix(".npy")
+                if name in arrays:
+                    raise InvalidRequest(f"{quote(name)} is given twice")
+                if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                    raise ValueError("numpy writes only stored and deflated members")
+                # With no size, `read` inflates all there is, whatever the directory declared.
+                with archive.open(member) as stream:
+                    arrays[name] = read_npy(stream.read(member.file_size), quote(name))
+    except _BAD_ZIP as error:
+        raise InvalidRequest(f"the body is not a valid .npz file: {str(error)[:200]}") from error
+    return arrays
+
+
+def write_npz(arrays: Mapping[str, Array]) -> bytes:
+    # `np.savez` takes the names as keywords, and would trip on an output called "file".
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                npy.write_array(member, _portable(array), allow_pickle=False)
+    return buffer.getvalue()
+
+
+def _portable(array: Array) -> Array:
+    """In a dtype that plain `np.load` reads."""
+    return array.astype(str) if array.dtype.kind == "O" else widen(array)
