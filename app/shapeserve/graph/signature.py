@@ -9,6 +9,7 @@ import onnx
 from shapeserve.engine import Declared, Engine
 from shapeserve.errors import DtypeMismatch, InvalidModel
 from shapeserve.graph.edits import Labels
+from shapeserve.graph.ranges import read_ranges, within
 from shapeserve.tensors.dtypes import parse_dtype
 from shapeserve.tensors.shapes import Dim, Shape
 from shapeserve.tensors.signature import Port, Signature
@@ -35,7 +36,12 @@ def read_signature(
         port = _port(value, written[value.name])
         shape = read_shape(value.shape) if value.shape else port.shape
         outputs.append(replace(port, shape=shape, labels=labels.get(value.name)))
-    return Signature([*inputs, *defaults], outputs)
+    ranges = read_ranges(model)
+    inputs, outputs = (
+        [replace(port, shape=within(port.shape, ranges.get(port.name))) for port in ports]
+        for ports in ([*inputs, *defaults], outputs)
+    )
+    return Signature(inputs, outputs)
 
 
 def read_shape(dims: Sequence[int | str | None]) -> Shape:

@@ -1,0 +1,103 @@
+"""A graph's weights: its floating-point constants, in initializers or in Constant nodes."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+
+import onnx
+from onnx import TensorProto, numpy_helper
+
+from shapeserve.errors import (
+    DtypeMismatch,
+    InvalidModel,
+    ShapeMismatch,
+    UnknownTensor,
+    quote,
+    suggest,
+)
+from shapeserve.graph.traverse import STANDARD_DOMAINS, all_graphs, all_tensors
+from shapeserve.tensors.dtypes import Array, parse_dtype
+
+_FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE, TensorProto.BFLOAT16)
+
+
+def weight_tensors(model: onnx.ModelProto) -> dict[str, TensorProto]:
+    """The model's own messages, by the name that its nodes know them by."""
+    found: dict[str, TensorProto] = {}
+    for graph in all_graphs(model.graph):
+        constants = [(tensor.name, tensor) for tensor in graph.initializer] + [
+            (node.output[0], attribute.t)
+            for node in graph.node
+            if node.op_type == "Constant" and node.domain in STANDARD_DOMAINS
+            for attribute in node.attribute
+        ]
+        for name, tensor in constants:
+            if tensor.data_type in _FLOATS:
+                found.setdefault(name, tensor)
+    return found
+
+
+def embed_external_data(model: onnx.ModelProto, data_dir: Path | None) -> None:
+    """Read external weights into the graph. Their locations were checked when it was parsed."""
+    if data_dir is None:
+        return
+    for tensor in all_tensors(model):
+        if tensor.data_location == TensorProto.EXTERNAL:
+            where = {entry.key: entry.value for entry in tensor.external_data}
+            # onnx's own loader refuses hard links, which caches and backups are made of.
+            try:
+                with (data_dir / where["location"]).open("rb") as file:
+                    file.seek(int(where.get("offset", 0)))
+                    tensor.raw_data = file.read(_byte_size(tensor))
+            except (OSError, ValueError) as error:
+                raise InvalidModel(f"cannot read the data of {quote(tensor.name)}") from error
+            del tensor.external_data[:]
+            tensor.ClearField("data_location")
+
+
+def _byte_size(tensor: TensorProto) -> int:
+    name = TensorProto.DataType.Name(tensor.data_type)
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
+    bits = (
+        4
+        if name.endswith(("INT4", "4E2M1"))
+        else 2
+        if name.endswith("INT2")
+        else 8 * dtype.itemsize
+    )
+    return (math.prod(tensor.dims) * bits + 7) // 8
+
+
+def read_weights(model: onnx.ModelProto) -> dict[str, Array]:
+    """Call `embed_external_data` first."""
+    return {name: numpy_helper.to_array(tensor) for name, tensor in weight_tensors(model).items()}
+
+
+def write_weights(model: onnx.ModelProto, weights: Mapping[str, Array]) -> None:
+    """Replace some weights in place; if any is unknown or does not fit, replace none."""
+    tensors = weight_tensors(model)
+    for name, array in weights.items():
+        if name not in tensors:
+            hint = suggest(name, tensors, "weights")
+            raise UnknownTensor(f"unknown weight {quote(name)}", hint=hint, tensor=name[:200])
+        _check_fit(name, array, tensors[name])
+    for name, array in weights.items():
+        tensors[name].CopyFrom(numpy_helper.from_array(array, tensors[name].name))
+
+
+def _check_fit(name: str, array: Array, tensor: TensorProto) -> None:
+    dtype = parse_dtype(onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type))
+    if array.dtype != dtype.numpy:
+        raise DtypeMismatch(
+            f"weight {name!r}: expected {dtype}, got {array.dtype}",
+            tensor=name,
+            expected=dtype.name,
+            got=str(array.dtype),
+        )
+    if list(array.shape) != list(tensor.dims):
+        raise ShapeMismatch(
+            f"weight {name!r}: expected shape {list(tensor.dims)}, got {list(array.shape)}",
+            tensor=name,
+            expected=str(list(tensor.dims)),
+            got=list(array.shape),
+        )

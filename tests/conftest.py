@@ -1,0 +1,25 @@
+import os
+from contextlib import ExitStack
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+for variable in [name for name in os.environ if name.startswith("SHAPESERVE_")]:
+    del os.environ[variable]
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck
+)
+settings.load_profile("seeded")
+pytest.register_assert_rewrite("tests.support")
+
+
+@pytest.fixture
+def serve():
+    """Starts real server processes, and stops them when the test ends."""
+    from tests.support.server import Server
+
+    with ExitStack() as servers:
+        yield lambda *arguments, **options: servers.enter_context(Server(*arguments, **options))

@@ -1,0 +1,87 @@
+"""Small real ONNX graphs, and plain ONNX Runtime as the oracle for them."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+from onnx import numpy_helper, parser
+
+ROOT = Path(__file__).resolve().parents[2]
+FIXTURES = ROOT / "tests/fixtures"
+DIGITS = ROOT / "models/digits.onnx"
+
+
+def graph(text, opset=21, **weights):
+    """The bytes of a model in ONNX's text syntax, from its input list on."""
+    imports = f'"": {opset}, "ai.onnx.ml": 3, "com.microsoft": 1'
+    model = parser.parse_model(f"<ir_version: 10, opset_import: [{imports}]> test {text}")
+    model.graph.initializer.extend(
+        numpy_helper.from_array(np.asarray(value), name) for name, value in weights.items()
+    )
+    return model.SerializeToString()
+
+
+def oracle(model, feeds):
+    """What plain ONNX Runtime answers, by output name."""
+    options = ort.SessionOptions()
+    options.log_severity_level = 4
+    options.intra_op_num_threads = 1
+    session = ort.InferenceSession(model, options)
+    names = [output.name for output in session.get_outputs()]
+    return dict(zip(names, session.run(None, feeds), strict=True))
+
+
+def floats(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
+
+
+def identity(dtype="float", shape="[N]"):
+    return graph(f"({dtype}{shape} x) => ({dtype}{shape} y) {{ y = Identity(x) }}")
+
+
+def scale(factor):
+    """y = factor * x, so an answer tells which model gave it."""
+    return graph("(float[N, W] x) => (float[N, W] y) { y = Mul(x, k) }", k=np.float32(factor))
+
+
+def dense(inputs=4, outputs=3, seed=0):
+    text = f"(float[N, {inputs}] x) => (float[N, {outputs}] y) {{ y = MatMul(x, w) }}"
+    return graph(text, w=floats(inputs, outputs, seed=seed))
+
+
+def save_with_external_data(model, path, location="weights.bin"):
+    proto = onnx.load_from_string(model)
+    (path.parent / location).unlink(missing_ok=True)
+    onnx.save(proto, path, save_as_external_data=True, location=location, size_threshold=0)
+    return path
+
+
+def naming_external_data(location):
+    """A model that reads its four weights from `location`."""
+    model = onnx.load_from_string(dense(2, 2))
+    weight = model.graph.initializer[0]
+    onnx.external_data_helper.set_external_data(weight, location, offset=0, length=16)
+    weight.ClearField("raw_data")
+    return model.SerializeToString()
+
+
+ADD = graph("(float[N, W] a, float[N, W] b) => (float[N, W] y) { y = Add(a, b) }")
+# Fails inside the graph for an index past 9.
+LOOKUP = graph(
+    "(int64[N] ids) => (float[N, 4] y) { [lookup] y = Gather(table, ids) }", table=floats(10, 4)
+)
+# Takes as long as the caller likes: `steps` turns of a loop.
+SLOW = graph(
+    """(int64 steps) => (float total) <float zero = {0}, bool go = {1}> {
+        total = Loop(steps, go, zero) <body = turn (int64 i, bool on, float sum)
+            => (bool more, float next) {
+                one = Constant <value = float {1}> ()
+                more = Identity(on)
+                next = Add(sum, one)
+        }>
+    }"""
+)
+FOREVER = {"inputs": {"steps": 10**12}}
+# The least int64 divided by -1 kills the process on x86.
+DIVIDE = graph("(int64[N] a, int64[N] b) => (int64[N] y) { y = Div(a, b) }")

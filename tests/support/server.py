@@ -1,0 +1,127 @@
+"""A real `shapeserve serve` process on a free loopback port."""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import httpx
+import numpy as np
+from prometheus_client.parser import text_string_to_metric_families
+
+SHAPESERVE = [sys.executable, "-m", "shapeserve"]
+
+
+def eventually(check, seconds=30):
+    """The first truthy result of `check`."""
+    deadline = time.monotonic() + seconds
+    while not (result := check()):
+        assert time.monotonic() < deadline, "the condition never became true"
+        time.sleep(0.02)
+    return result
+
+
+def folder_of(folder, **models):
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, model in models.items():
+        (folder / f"{name}.onnx").write_bytes(model)
+    return folder
+
+
+def output(reply, name="y"):
+    assert reply.status_code == 200, reply.text
+    tensor = reply.json()["outputs"][name]
+    dtype = object if tensor["dtype"] == "string" else tensor["dtype"]
+    return np.array(tensor["data"], dtype).reshape(tensor["shape"])
+
+
+def refusal(reply, status, code):
+    """The error's body, after checking all that every error has in common."""
+    assert (reply.status_code, reply.json().get("code")) == (status, code), reply.text
+    assert reply.headers["content-type"] == "application/json"
+    assert not re.search(r"Traceback|/tmp/|site-packages|onnxruntime_src", reply.text)
+    return reply.json()
+
+
+def is_alive(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    except OSError:
+        return False
+
+
+class Server(httpx.Client):
+    """The process, and a client for it."""
+
+    def __init__(self, path, *flags, env=None, wait=True, command=None, **client_options):
+        super().__init__(timeout=60, trust_env=False, **client_options)
+        self._log = tempfile.NamedTemporaryFile("a+")  # noqa: SIM115
+        self._wait = wait
+        self.process = subprocess.Popen(
+            command or [*SHAPESERVE, "serve", str(path), *map(str, flags)],
+            env=os.environ
+            | {"SHAPESERVE_PORT": "0", "SHAPESERVE_WORKERS": "1", "SHAPESERVE_POLL_SECONDS": "0.1"}
+            | (env or {}),
+            stdout=self._log,
+            stderr=self._log,
+        )
+        self._scheme = "https" if "--tls-cert" in flags else "http"
+
+    def __enter__(self):
+        super().__enter__()
+        try:
+            self.port = int(eventually(self._logged_port, 60))
+            self.base_url = f"{self._scheme}://127.0.0.1:{self.port}"
+            if self._wait:
+                eventually(lambda: "still loading" not in self.get("/health/ready").text, 120)
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *error):
+        super().__exit__(*error)
+        self.process.kill()
+        self.process.wait()
+        print(self.log)  # pytest shows it if the test fails
+        self._log.close()
+
+    def _logged_port(self):
+        assert self.process.poll() is None, self.log
+        found = re.search(r"listening on \S+ port (\d+)", self.log)
+        return found and found[1]
+
+    @property
+    def log(self):
+        return Path(self._log.name).read_text()
+
+    @property
+    def children(self):
+        pid = self.process.pid
+        return [
+            int(child) for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+        ]
+
+    def predict(self, model, inputs, **fields):
+        return self.post("/predict", json={"model": model, "inputs": inputs, **fields})
+
+    def resize(self, model, inputs):
+        return self.post(f"/models/{model}/resize", json={"inputs": inputs})
+
+    def upload(self, model, content):
+        return self.put(f"/models/{model}", content=content)
+
+    def info(self, model):
+        return self.get(f"/models/{model}").json()
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.get("/metrics").text)
+        return sum(
+            sample.value
+            for family in families
+            for sample in family.samples
+            if sample.name == f"shapeserve_{name}" and labels.items() <= sample.labels.items()
+        )
