@@ -1,0 +1,76 @@
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+
+from tests.support.crowd import on_every_worker, together
+from tests.support.graphs import scale
+from tests.support.server import eventually, folder_of
+
+
+def test_every_worker_reports_the_counts_of_all(serve, tmp_path):
+    odd = 'a"b\\'
+    server = serve(folder_of(tmp_path, m=scale(2), **{odd: b"broken"}), "--workers", 2)
+
+    together(lambda i: server.predict("m", [[1], [2]] if i % 4 else [1]), range(40))
+    server.predict("made-up", [[1]])
+
+    eventually(lambda: server.metric("requests_total") == 41)
+    assert len({reply.text for reply in on_every_worker(server, "GET", "/metrics")}) == 1
+    assert server.metric("requests_total", model="m", outcome="ok") == 30
+    assert server.metric("requests_total", model="m", outcome="shape_mismatch") == 10
+    assert server.metric("requests_total", model="", outcome="not_found") == 1
+    assert server.metric("request_seconds_count", model="m") == 40
+    assert server.metric("queue_seconds_count", model="m") == 30
+    assert server.metric("batch_size_sum", model="m") == 60
+    assert server.metric("model_state", model=odd, state="failed") == 1
+
+
+def test_json_logs_carry_request_ids_and_no_data(serve, tmp_path):
+    server = serve(folder_of(tmp_path, m=scale(2)), "--log-format=json", "--access-log")
+
+    given = server.post("/predict", json={"inputs": [[1]]}, headers={"x-request-id": "mine-1"})
+    made = server.post("/predict", json={"inputs": [["private"]]}, headers={"x-request-id": "a b"})
+
+    eventually(lambda: made.headers["x-request-id"] in server.log)
+    events = {event.get("request_id"): event for event in map(json.loads, server.log.splitlines())}
+    assert given.headers["x-request-id"] == "mine-1"
+    assert (events["mine-1"]["status"], events["mine-1"]["model"]) == (200, "m")
+    assert events[made.headers["x-request-id"]]["outcome"] == "invalid_value"
+    assert "private" not in server.log
+
+
+def test_a_callers_text_cannot_forge_a_log_line(serve, tmp_path):
+    server = serve(tmp_path)
+
+    server.get("/a%0Aforged%1B[2J")
+
+    eventually(lambda: r"/a\nforged\x1b[2J" in server.log)
+
+
+def test_traces_continue_the_callers(serve, tmp_path):
+    spans = []
+
+    class Collector(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = self.rfile.read(int(self.headers["content-length"]))
+            for resource in ExportTraceServiceRequest.FromString(body).resource_spans:
+                spans.extend(span for scope in resource.scope_spans for span in scope.spans)
+            self.send_response(200)
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Collector) as collector:
+        threading.Thread(target=collector.serve_forever, daemon=True).start()
+        env = {
+            "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{collector.server_port}",
+            "OTEL_BSP_SCHEDULE_DELAY": "50",
+        }
+        server = serve(folder_of(tmp_path, m=scale(2)), "--otel", env=env)
+        parent = {"traceparent": f"00-{'ab' * 16}-{'cd' * 8}-01"}
+        server.post("/predict", json={"inputs": [[1]]}, headers=parent)
+
+        [span] = eventually(lambda: [span for span in spans if span.name == "predict m"])
+        collector.shutdown()
+
+    assert (span.trace_id.hex(), span.parent_span_id.hex()) == ("ab" * 16, "cd" * 8)

@@ -1,0 +1,160 @@
+import json
+import random
+import resource
+import shutil
+import socket
+import subprocess
+import threading
+from contextlib import suppress
+
+import httpx
+import pytest
+
+from tests.support.graphs import FIXTURES, dense, scale
+from tests.support.server import SHAPESERVE, eventually, folder_of, output, refusal
+
+
+def described(server):
+    return {info.pop("id"): info for info in server.get("/models").json()["models"]}
+
+
+def test_every_acknowledged_change_survives_a_kill(serve, tmp_path):
+    server = serve(folder_of(tmp_path, resized=scale(1), unloaded=scale(1)))
+    for k in (2, 3, 4):
+        server.upload("uploaded", scale(k))
+    server.delete("/models/uploaded/versions/3")
+    server.resize("resized", [{"name": "x", "shape": [-1, 2], "shape_range": [[1, 5]]}])
+    assert server.post("/models/unloaded/unload").json()["persistent"] is True
+    before = described(server)
+
+    server.process.kill()
+    restarted = serve(tmp_path)
+
+    assert described(restarted) == before
+    assert output(restarted.predict("uploaded", [[1]])) == 3
+
+
+def test_a_kill_during_changes_leaves_the_old_or_the_new_state(serve, tmp_path):
+    delays, acknowledged = random.Random(0), 1
+    server = serve(tmp_path)
+    server.upload("m", scale(1))
+
+    for _ in range(4):
+        killer = threading.Timer(delays.uniform(0, 0.4), server.process.kill)
+        killer.start()
+        with suppress(httpx.TransportError):
+            while True:
+                acknowledged = int(server.upload("m", scale(acknowledged + 1)).json()["version"])
+        killer.join()
+
+        server = serve(tmp_path)
+        reply = server.predict("m", [[1]])
+        assert int(reply.json()["version"]) == output(reply) in (acknowledged, acknowledged + 1)
+        acknowledged = int(reply.json()["version"])
+
+
+def test_an_upload_cut_off_by_a_kill_is_cleared_away(serve, tmp_path):
+    server, files = serve(tmp_path), tmp_path / ".shapeserve/files"
+    with socket.create_connection(("127.0.0.1", server.port)) as connection:
+        connection.sendall(b"PUT /models/m HTTP/1.1\r\ncontent-length: 999\r\n\r\nhalf")
+        eventually(lambda: list(files.glob("*.model")))
+        server.process.kill()
+        server.process.wait()
+
+    serve(tmp_path).upload("m", scale(2))
+
+    assert [file.read_bytes() for file in files.iterdir()] == [scale(2)]
+
+
+def test_the_sample_folder_of_format_1_opens_whole(serve, tmp_path):
+    shutil.copytree(FIXTURES / "state-1", tmp_path, dirs_exist_ok=True)
+    server = serve(tmp_path / "models", "--state-dir", tmp_path / "state")
+
+    models = described(server)
+
+    assert {id: (info["state"], info["versions"]) for id, info in models.items()} == {
+        "numbered": ("ready", ["1"]),
+        "overridden": ("ready", ["1", "2"]),
+        "resized": ("ready", ["1"]),
+        "unloaded": ("unloaded", ["1"]),
+        "uploaded": ("ready", ["1", "2"]),
+    }
+    assert models["resized"]["inputs"][0]["shape"] == [-1, 2]
+    assert models["resized"]["inputs"][0]["shape_range"] == [[1, 5]]
+    assert output(server.predict("overridden", [[1]])) == 5
+    assert [output(server.predict("uploaded", [[1]], version=v)) for v in "12"] == [2, 3]
+    assert server.upload("uploaded", scale(9)).json()["version"] == "4"
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('{"format": 1, "mod', "corrupt"),
+        ('{"format": 1, "models": {"m": {"uploads": {"1": "../x"}}}}', "corrupt"),
+        ('{"format": 99, "shiny": true}', "from a newer Shapeserve"),
+    ],
+)
+def test_an_unreadable_state_stops_the_start_and_is_left_alone(tmp_path, content, message):
+    file = folder_of(tmp_path / ".shapeserve") / "state.json"
+    file.write_text(content)
+
+    command = [*SHAPESERVE, "serve", tmp_path, "--port=0"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=60)
+
+    assert (result.returncode, result.stderr.count("\n")) == (1, 1)
+    assert message in result.stderr
+    assert file.read_text() == content
+
+
+def test_a_state_damaged_under_a_running_server_only_stops_changes(serve, tmp_path):
+    server, file = serve(tmp_path), tmp_path / ".shapeserve/state.json"
+    server.upload("m", scale(2))
+    good = file.read_text()
+
+    file.write_text(good[:30])
+
+    assert "corrupt" in refusal(server.upload("m", scale(3)), 503, "storage_failed")["error"]
+    assert "corrupt" in server.get("/health").json()["state_problem"]
+    assert (output(server.predict("m", [[1]])), file.read_text()) == (2, good[:30])
+    file.write_text(good)
+    assert server.upload("m", scale(3)).json()["versions"] == ["1", "2"]
+
+
+def test_a_disk_with_no_room_changes_nothing(serve, tmp_path):
+    server, state = serve(tmp_path, "--log-level=info"), tmp_path / ".shapeserve"
+    server.upload("m", scale(2))
+    before = {file: file.read_bytes() for file in state.rglob("*.*")}
+    [worker] = server.children
+
+    resource.prlimit(worker, resource.RLIMIT_FSIZE, (100, resource.RLIM_INFINITY))
+    for reply in (server.upload("m", dense(40, 40)), server.resize("m", {"x": [5, 5]})):
+        assert "nothing was changed" in refusal(reply, 503, "storage_failed")["error"]
+
+    assert {file: file.read_bytes() for file in state.rglob("*.*")} == before
+    assert output(server.predict("m", [[1]])) == 2
+    resource.prlimit(worker, resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
+    assert server.upload("m", scale(3)).json()["version"] == "2"
+
+
+def test_changes_work_but_say_so_when_the_folder_cannot_be_written(serve, tmp_path):
+    # Below a file, nobody can write; permissions would not stop root.
+    folder_of(tmp_path, m=scale(1))
+    server = serve(
+        tmp_path, "--state-dir", tmp_path / "m.onnx/state", env={"TMPDIR": str(tmp_path)}
+    )
+
+    assert server.upload("m", scale(2)).json()["persistent"] is False
+    assert output(server.predict("m", [[1]])) == 2
+    server.process.terminate()
+    server.process.wait()
+    assert [file.name for file in tmp_path.iterdir()] == ["m.onnx"]
+
+
+def test_servers_that_share_a_state_folder_converge(serve, tmp_path):
+    first, second = serve(tmp_path), serve(tmp_path)
+
+    first.upload("m", scale(2))
+    assert output(second.predict("m", [[1]])) == 2
+    assert second.upload("m", scale(3)).json()["version"] == "2"
+    eventually(lambda: output(first.predict("m", [[1]])) == 3)
+    assert json.loads((tmp_path / ".shapeserve/state.json").read_text())["format"] == 1
