@@ -1,0 +1,183 @@
+"""MindSpore's encrypted container: blocks back to back, each encrypted by itself.
+
+A block is a magic number, GCM's tag, the length of the rest, then the IV and the ciphertext, each
+after its own length. Integers are four bytes, little-endian.
+"""
+
+import codecs
+import contextlib
+import os
+import struct
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives import padding
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+
+from shapeserve.errors import InvalidModel, InvalidSettings
+
+GCM, CBC, SM4 = "AES-GCM", "AES-CBC", "SM4-CBC"
+KEY_BYTES = (16, 24, 32)
+BLOCK_BYTES = 64 << 20  # MindSpore reads no larger block
+
+_MAGICS = {GCM: b"\xd8\x5e\x3a\x7f", CBC: b"\xd9\x5e\x3a\x7f", SM4: b"\xda\x5e\x3a\x7f"}
+_MAGIC_BYTES = 4
+_AES_BYTES = 16  # an IV, a tag and a unit of padding are all this long
+_NONCE_BYTES = 12  # GCM stores a whole IV, but uses only its start
+_FRAMING_BYTES = 24  # the IV and two lengths, which the length of the rest counts
+_HEADERS = {GCM: struct.Struct("<4s16sII16sI"), CBC: struct.Struct("<4s0sII16sI")}
+
+
+class WrongKey(InvalidModel):
+    """The file is well formed, but this key does not open it. Another may."""
+
+
+class _Block(NamedTuple):
+    tag: bytes
+    iv: bytes
+    ciphertext: memoryview
+
+
+def cipher_of(data: bytes) -> str | None:
+    """The mode that `data` is encrypted in, or None if it is not encrypted."""
+    return next((mode for mode, magic in _MAGICS.items() if data[:_MAGIC_BYTES] == magic), None)
+
+
+def decrypt(data: bytes, key: bytes, mode: str | None = None) -> bytes:
+    """CBC cannot tell every wrong key: about one in 256 returns garbage instead of raising."""
+    _check_key(key)
+    mode = _mode_of(data, mode)
+    # All framing is checked first, so that a cut file is never blamed on the key.
+    blocks = list(_blocks(memoryview(data), mode))
+    open_block = _open_gcm if mode == GCM else _open_cbc
+    pieces: list[bytes] = []
+    try:
+        for block in blocks:
+            pieces.append(open_block(block, key))
+    except (InvalidTag, ValueError):
+        if pieces and mode == GCM:  # an earlier block has proved the key
+            raise _damaged(len(pieces) + 1, "fails authentication") from None
+        raise WrongKey(f"cannot decrypt the model ({mode}): wrong key, or a damaged file") from None
+    return b"".join(pieces)
+
+
+def encrypt(data: bytes, key: bytes, mode: str = GCM) -> bytes:
+    _check_key(key)
+    _check_mode(mode)
+    seal = _seal_gcm if mode == GCM else _seal_cbc
+    view = memoryview(data)
+    pieces: list[bytes | memoryview] = []
+    for start in range(0, len(view) or 1, BLOCK_BYTES):
+        tag, iv, ciphertext = seal(view[start : start + BLOCK_BYTES], key, os.urandom(_AES_BYTES))
+        size = len(ciphertext)
+        header = _HEADERS[mode].pack(_MAGICS[mode], tag, _FRAMING_BYTES + size, len(iv), iv, size)
+        pieces += header, ciphertext
+    return b"".join(pieces)
+
+
+def key_candidates(content: bytes) -> list[bytes]:
+    """Every key that a key file can mean. Hex comes first: 32 hex digits are a raw key as well."""
+    unmarked = content.removeprefix(codecs.BOM_UTF8)
+    texts = [unmarked]
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # from PowerShell's `>`
+        with contextlib.suppress(UnicodeError):
+            texts.append(content.decode("utf-16").encode())
+    readings = []
+    for text in texts:
+        with contextlib.suppress(ValueError):
+            readings.append(bytes.fromhex(text.decode("ascii")))
+    for text in [*texts, content]:
+        # A random key may itself end in either byte.
+        readings += text.removesuffix(b"\r\n"), text.removesuffix(b"\n"), text
+    keys = [key for key in dict.fromkeys(readings) if len(key) in KEY_BYTES]
+    if not keys:
+        raise InvalidSettings(
+            "a key file holds 16, 24 or 32 bytes, or 32, 48 or 64 hex digits; "
+            f"this one has {len(content)} bytes"
+        )
+    return keys
+
+
+def _check_key(key: bytes) -> None:
+    if not isinstance(key, bytes | bytearray):
+        raise InvalidSettings(f"a key is bytes, got {type(key).__name__}")
+    if len(key) not in KEY_BYTES:
+        raise InvalidSettings(f"a key is 16, 24 or 32 bytes long, got {len(key)}")
+
+
+def _check_mode(mode: str) -> None:
+    # The value is not repeated: with two arguments swapped, it is the key.
+    if mode not in (GCM, CBC):
+        raise InvalidSettings(f"the cipher mode must be {GCM!r} or {CBC!r}")
+
+
+def _mode_of(data: bytes, wanted: str | None) -> str:
+    found = cipher_of(data)
+    if found == SM4:
+        raise InvalidModel(
+            f"the model is encrypted with {SM4}, which is not supported",
+            hint=f"export it again with enc_mode={GCM!r}",
+        )
+    if wanted is not None:
+        _check_mode(wanted)
+    if found is None:
+        raise InvalidModel("the file is not encrypted, or not in MindSpore's container")
+    if wanted not in (None, found):
+        raise InvalidModel(f"the model is encrypted with {found}, not {wanted}")
+    return found
+
+
+def _blocks(rest: memoryview, mode: str) -> Iterator[_Block]:
+    header = _HEADERS[mode]
+    number = 0
+    while rest:
+        number += 1
+        if not _MAGICS[mode].startswith(rest[:_MAGIC_BYTES]):
+            raise _damaged(number, f"does not start like an {mode} block")
+        if len(rest) < header.size:
+            raise _truncated(number, header.size, len(rest))
+        _, tag, framed, iv_size, iv, size = header.unpack_from(rest)
+        if iv_size != _AES_BYTES or framed != _FRAMING_BYTES + size:
+            raise _damaged(number, "declares lengths that disagree")
+        if mode == CBC and (size % _AES_BYTES or not size):
+            raise _damaged(number, "is not padded to a multiple of 16 bytes")
+        end = header.size + size
+        if len(rest) < end:
+            raise _truncated(number, end, len(rest))
+        yield _Block(tag, iv, rest[header.size : end])
+        rest = rest[end:]
+
+
+def _damaged(number: int, problem: str) -> InvalidModel:
+    return InvalidModel(f"the encrypted file is damaged: block {number} {problem}")
+
+
+def _truncated(number: int, needed: int, left: int) -> InvalidModel:
+    return InvalidModel(
+        f"the encrypted file is truncated: block {number} needs {needed} bytes, {left} are left"
+    )
+
+
+def _open_gcm(block: _Block, key: bytes) -> bytes:
+    cipher = Cipher(algorithms.AES(key), modes.GCM(block.iv[:_NONCE_BYTES], block.tag)).decryptor()
+    return cipher.update(block.ciphertext) + cipher.finalize()
+
+
+def _open_cbc(block: _Block, key: bytes) -> bytes:
+    cipher = Cipher(algorithms.AES(key), modes.CBC(block.iv)).decryptor()
+    unpadder = padding.PKCS7(8 * _AES_BYTES).unpadder()
+    return unpadder.update(cipher.update(block.ciphertext)) + unpadder.finalize()
+
+
+def _seal_gcm(plaintext: memoryview, key: bytes, iv: bytes) -> _Block:
+    cipher = Cipher(algorithms.AES(key), modes.GCM(iv[:_NONCE_BYTES])).encryptor()
+    ciphertext = cipher.update(plaintext) + cipher.finalize()
+    return _Block(cipher.tag, iv, memoryview(ciphertext))
+
+
+def _seal_cbc(plaintext: memoryview, key: bytes, iv: bytes) -> _Block:
+    cipher = Cipher(algorithms.AES(key), modes.CBC(iv)).encryptor()
+    padder = padding.PKCS7(8 * _AES_BYTES).padder()
+    padded = padder.update(plaintext) + padder.finalize()
+    return _Block(b"", iv, memoryview(cipher.update(padded) + cipher.finalize()))

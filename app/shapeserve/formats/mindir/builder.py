@@ -1,0 +1,180 @@
+"""Collect ONNX nodes and constants, then keep those that the outputs need and name them."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper, shape_inference
+
+from shapeserve.formats.mindir.values import FLOATS, Tensor
+from shapeserve.tensors.dtypes import Array
+
+IR_VERSION, OPSET = 10, 20
+_MAX_SHAPE_ELEMENTS = 64
+
+
+class _Names:
+    """Hands out each name once, and numbers the repeats."""
+
+    def __init__(self) -> None:
+        self._taken: set[str] = set()
+        self._repeats: Counter[str] = Counter()
+
+    def claim(self, wanted: str) -> str:
+        name = wanted
+        while not name or name in self._taken:
+            self._repeats[wanted] += 1
+            name = f"{wanted}_{self._repeats[wanted]}"
+        self._taken.add(name)
+        return name
+
+
+class GraphBuilder:
+    """Tensors go by serial numbers until `finish`, when it is known which ones remain."""
+
+    def __init__(self) -> None:
+        self.scope = ""  # the readable name of the MindIR node that is being converted
+        self._count = 0
+        self._nodes: list[onnx.NodeProto] = []
+        self._inputs: list[tuple[str, Tensor]] = []
+        self._weights: dict[str, tuple[str, Array]] = {}
+        self._constants: dict[str, tuple[str, Array]] = {}
+
+    def _serial(self) -> str:
+        self._count += 1
+        return str(self._count)
+
+    def input(self, name: str, declared: Tensor) -> Tensor:
+        tensor = Tensor(self._serial(), declared.dtype, declared.shape)
+        self._inputs.append((name, tensor))
+        return tensor
+
+    def weight(self, name: str, array: Array) -> Tensor:
+        tensor = Tensor(self._serial(), helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
+        self._weights[tensor.name] = name, array
+        return tensor
+
+    def constant(self, array: Array) -> Tensor:
+        dtype = helper.np_dtype_to_tensor_dtype(array.dtype)
+        fill = array.item(0) if array.size and (array == array.flat[0]).all() else None
+        if fill is not None and array.size > 1 and _is_data(array, dtype):
+            shape = self.constant(np.array(array.shape, np.int64))
+            [made] = self.node("Expand", [self.constant(np.array(array.flat[0])), shape])
+        elif array.dtype == np.float32 and not array.ndim:
+            # In an attribute, so that it is not mistaken for a weight.
+            [made] = self.node("Constant", [], value_float=array.item())
+        else:
+            made = Tensor(self._serial())
+            self._constants[made.name] = "constant", array
+        return Tensor(made.name, dtype, array.shape, array, fill)
+
+    def node(
+        self, operator: str, inputs: Sequence[Tensor | None], outputs: int = 1, **attributes: Any
+    ) -> tuple[Tensor, ...]:
+        results = [self._serial() for _ in range(outputs)]
+        names = [tensor.name if tensor else "" for tensor in inputs]
+        self._nodes.append(helper.make_node(operator, names, results, self.scope, **attributes))
+        return tuple(map(Tensor, results))
+
+    def finish(self, results: Sequence[Tensor]) -> onnx.ModelProto:
+        outputs = self._own_nodes(results)
+        nodes, needed = _needed(self._nodes, outputs)
+        _name_nodes(nodes, outputs)
+        constants = {key: entry for key, entry in self._constants.items() if key in needed}
+        arrays = self._weights | constants
+        names = self._name_tensors(outputs, arrays, nodes)
+
+        opset = helper.make_opsetid("", OPSET)
+        model = onnx.ModelProto(ir_version=IR_VERSION, opset_import=[opset])
+        model.producer_name, model.graph.name = "shapeserve", "mindir"
+        graph = model.graph
+        graph.input.extend(_declare(names[t.name], t) for _, t in self._inputs)
+        graph.output.extend(_declare(names[key], tensor) for key, tensor in outputs.items())
+        for node in nodes:
+            node.input[:] = [names[key] for key in node.input]
+            node.output[:] = [names[key] for key in node.output]
+        graph.node.extend(nodes)
+        named = {names[key]: array for key, (_, array) in arrays.items()}
+        _infer_missing_ranks(model, named)
+        for name, array in named.items():
+            graph.initializer.add().CopyFrom(numpy_helper.from_array(array, name))
+        return model
+
+    def _own_nodes(self, results: Iterable[Tensor]) -> dict[str, Tensor]:
+        """An input, a weight or a repeated result needs a node, to have an output's name too."""
+        unclaimed = {name for node in self._nodes for name in node.output}
+        outputs = {}
+        for result in results:
+            key = (
+                result.name if result.name in unclaimed else self.node("Identity", [result])[0].name
+            )
+            unclaimed.discard(key)
+            outputs[key] = result
+        return outputs
+
+    def _name_tensors(
+        self,
+        outputs: Iterable[str],
+        arrays: dict[str, tuple[str, Array]],
+        nodes: Iterable[onnx.NodeProto],
+    ) -> dict[str, str]:
+        """In order of who has the better right to a name."""
+        wanted = {key: f"output_{index}" for index, key in enumerate(outputs)}
+        wanted |= {tensor.name: name for name, tensor in self._inputs}
+        wanted |= {key: name for key, (name, _) in arrays.items()}
+        for node in nodes:
+            for index, key in enumerate(node.output):
+                wanted.setdefault(key, f"{node.name}:{index}" if index else node.name)
+        names = _Names()
+        return {"": ""} | {key: names.claim(name) for key, name in wanted.items()}
+
+
+def _is_data(array: Array, dtype: int) -> bool:
+    """Shapes and axes stay spelt out, since other passes read them."""
+    return dtype in FLOATS or array.size > _MAX_SHAPE_ELEMENTS
+
+
+def _needed(
+    nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]
+) -> tuple[list[onnx.NodeProto], set[str]]:
+    needed, kept = set(outputs), []
+    for node in reversed(nodes):
+        if not needed.isdisjoint(node.output):
+            needed.update(node.input)
+            kept.append(node)
+    return kept[::-1], needed
+
+
+def _name_nodes(nodes: Sequence[onnx.NodeProto], outputs: dict[str, Tensor]) -> None:
+    """Of one MindIR node's parts, that which makes an output keeps the name, or else the last."""
+    names, seen = _Names(), set()
+    for node in sorted(reversed(nodes), key=lambda node: outputs.keys().isdisjoint(node.output)):
+        scope = node.name
+        node.name = names.claim(f"{scope}/{node.op_type}" if scope in seen else scope)
+        seen.add(scope)
+
+
+def _declare(name: str, tensor: Tensor) -> onnx.ValueInfoProto:
+    shape = None if tensor.shape is None else [None if d < 0 else d for d in tensor.shape]
+    return helper.make_tensor_value_info(name, tensor.dtype, shape)
+
+
+def _infer_missing_ranks(model: onnx.ModelProto, arrays: dict[str, Array]) -> None:
+    """MindSpore loses the rank at a Squeeze with dynamic dims, and ONNX wants one for an output."""
+    if all(output.type.tensor_type.HasField("shape") for output in model.graph.output):
+        return
+    outline = onnx.ModelProto()
+    outline.CopyFrom(model)
+    for name, array in arrays.items():
+        if array.size <= _MAX_SHAPE_ELEMENTS:
+            outline.graph.initializer.append(numpy_helper.from_array(array, name))
+        else:
+            dtype = helper.np_dtype_to_tensor_dtype(array.dtype)
+            outline.graph.input.append(helper.make_tensor_value_info(name, dtype, array.shape))
+    inferred = shape_inference.infer_shapes(outline).graph.output
+    for output, found in zip(model.graph.output, inferred, strict=True):
+        output.CopyFrom(found)
+        for dim in output.type.tensor_type.shape.dim:
+            dim.ClearField("dim_param")

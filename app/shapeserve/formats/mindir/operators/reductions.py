@@ -1,0 +1,91 @@
+"""Operators that work along axes: sums, extremes and softmax."""
+
+from functools import partial
+
+from onnx import TensorProto
+
+from shapeserve.formats.mindir.call import Call, Operator
+from shapeserve.formats.mindir.values import Tensor, Unsupported
+
+
+def _reduce(operator: str, call: Call) -> Tensor:
+    """No axes means all of them."""
+    axes = call.integers("axis", ())
+    x = call.tensor("x", call.result.dtype)
+    if not axes and call.flag("skip_mode"):
+        return x
+    return call.emit(operator, x, axes or None, keepdims=call.flag("keep_dims"))
+
+
+def _position(operator: str, call: Call) -> Tensor:
+    x = call.x
+    if call.get("axis") is None:
+        x = call.emit("Reshape", x, [1] * (x.rank - 1) + [-1] if call.flag("keep_dims") else [-1])
+    found = call.emit(operator, x, axis=call.integer("axis", -1), keepdims=call.flag("keep_dims"))
+    return call.to_tensor(
+        Tensor(found.name, TensorProto.INT64, call.result.shape), call.result.dtype
+    )
+
+
+def _position_and_value(extreme: str, call: Call) -> tuple[Tensor, Tensor]:
+    axis, keep = call.integer("axis"), call.flag("keep_dims")
+    value = call.emit(f"Reduce{extreme}", call.x, [axis], keepdims=keep)
+    return _position(f"Arg{extreme}", call), value
+
+
+def _top(call: Call) -> tuple[Tensor, Tensor]:
+    values, positions = call.emit_several("TopK", 2, call.x, call.vector(call.get("k")))
+    return values, call.emit("Cast", positions, to=TensorProto.INT32)
+
+
+def _softmax(operator: str, call: Call) -> Tensor:
+    axes = call.integers("axis", -1)
+    if len(axes) != 1:
+        raise Unsupported("over several axes")
+    return call.emit(operator, call.x, axis=axes[0])
+
+
+def _running_sum(call: Call) -> Tensor:
+    return call.emit(
+        "CumSum",
+        call.tensor("x", call.result.dtype),
+        call.scalar(call.integer("axis"), TensorProto.INT64),
+        exclusive=call.flag("exclusive"),
+        reverse=call.flag("reverse"),
+    )
+
+
+_REDUCTIONS = {
+    "ReduceSum": "ReduceSum",
+    "ReduceMean": "ReduceMean",
+    "ReduceMax": "ReduceMax",
+    "ReduceMin": "ReduceMin",
+    "ReduceProd": "ReduceProd",
+    "ReduceAll": "ReduceMin",
+    "ReduceAny": "ReduceMax",
+    "Max": "ReduceMax",
+    "Min": "ReduceMin",
+}
+# These take a dtype where ReduceSum takes `skip_mode`.
+_TYPED_REDUCTIONS = {"SumExt": "ReduceSum", "MeanExt": "ReduceMean", "ProdExt": "ReduceProd"}
+
+OPERATORS = {
+    **{
+        name: Operator(partial(_reduce, operator), "x axis keep_dims skip_mode")
+        for name, operator in _REDUCTIONS.items()
+    },
+    **{
+        name: Operator(partial(_reduce, operator), "x axis keep_dims")
+        for name, operator in _TYPED_REDUCTIONS.items()
+    },
+    "Argmax": Operator(partial(_position, "ArgMax"), "x axis"),
+    "Argmin": Operator(partial(_position, "ArgMin"), "x axis"),
+    "ArgMaxExt": Operator(partial(_position, "ArgMax"), "x axis keep_dims"),
+    "ArgMinExt": Operator(partial(_position, "ArgMin"), "x axis keep_dims"),
+    "ArgMaxWithValue": Operator(partial(_position_and_value, "Max"), "x axis keep_dims"),
+    "ArgMinWithValue": Operator(partial(_position_and_value, "Min"), "x axis keep_dims"),
+    "TopK": Operator(_top, "x k"),
+    "Softmax": Operator(partial(_softmax, "Softmax"), "x axis"),
+    "LogSoftmax": Operator(partial(_softmax, "LogSoftmax"), "x axis"),
+    "CumSum": Operator(_running_sum, "x axis exclusive reverse"),
+}

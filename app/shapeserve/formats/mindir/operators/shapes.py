@@ -1,0 +1,180 @@
+"""Operators that measure, make, join or lay out tensors without computing on their elements."""
+
+from dataclasses import replace
+from functools import partial
+
+from onnx import TensorProto
+
+from shapeserve.formats.mindir.call import Call, Operator
+from shapeserve.formats.mindir.values import Tensor, Unsupported, Value
+
+_INT64 = TensorProto.INT64
+_PAD_MODES = ("constant", "reflect", "edge", "circular")
+
+
+def _shape(call: Call) -> Value:
+    shape = call.emit("Shape", call.x)
+    if call.x.shape is None or isinstance(call.declared, Tensor):
+        return replace(shape, dtype=_INT64, shape=(-1,))
+    axes = range(call.x.rank)
+    return tuple(call.emit("Gather", shape, call.scalar(axis, _INT64)) for axis in axes)
+
+
+def _reshape(call: Call) -> Tensor:
+    target = call.vector(call.get("shape"))
+    is_empty = isinstance(target, list) and 0 in target
+    return call.emit("Reshape", call.x, target, allowzero=1 if is_empty else None)
+
+
+def _flatten_range(call: Call) -> Tensor:
+    x, rank = call.x, call.x.rank or 1
+    first, last = call.integer("start_dim") % rank, call.integer("end_dim") % rank
+    if (first, last) == (1, rank - 1):
+        return call.emit("Flatten", x)
+    tail = call.emit("Shape", x, start=last + 1)
+    return call.emit("Reshape", x, call.emit("Concat", [0] * first + [-1], tail, axis=0))
+
+
+def _squeeze(call: Call) -> Tensor:
+    x, axes = call.x, call.integers("axis", ())
+    if x.shape is None or (not axes and -1 in x.dims):
+        return call.emit("Squeeze", x, axes or None)
+    axes = [axis % x.rank for axis in axes] or [at for at, dim in enumerate(x.dims) if dim == 1]
+    if call.result.shape is not None:  # MindSpore passes over a named axis that is longer than 1
+        axes = [axis for axis in axes if x.dims[axis] in (1, -1)]
+    if not axes:
+        return call.emit("Identity", x)
+    shape = tuple(dim for at, dim in enumerate(x.dims) if at not in axes)
+    return replace(call.emit("Squeeze", x, axes), shape=shape)
+
+
+def _unsqueeze(call: Call) -> Tensor:
+    return call.emit("Unsqueeze", call.x, [call.integer("axis")])
+
+
+def _transpose(call: Call) -> Tensor:
+    order = call.integers("perm")
+    if not order:
+        return call.emit("Transpose", call.x)
+    return call.emit("Transpose", call.x, perm=[axis % len(order) for axis in order])
+
+
+def _swap_axes(call: Call) -> Tensor:
+    order, a, b = list(range(call.x.rank)), call.integer("dim0"), call.integer("dim1")
+    order[a], order[b] = order[b], order[a]
+    return call.emit("Transpose", call.x, perm=order)
+
+
+def _concat(call: Call) -> Tensor:
+    return call.emit("Concat", *call.tensors("x", call.result.dtype), axis=call.integer("axis"))
+
+
+def _stack(call: Call) -> Tensor:
+    axis = call.integer("axis")
+    layers = [call.emit("Unsqueeze", x, [axis]) for x in call.tensors("x", call.result.dtype)]
+    return call.emit("Concat", *layers, axis=axis)
+
+
+def _tile(call: Call) -> Tensor:
+    x, repeats = call.x, call.get("dims")
+    if not isinstance(repeats, tuple):
+        repeats = tuple(call.integers("dims"))
+    if len(repeats) > x.rank:
+        x = call.emit("Unsqueeze", x, list(range(len(repeats) - x.rank)))
+    return call.emit("Tile", x, call.vector((1,) * (call.x.rank - len(repeats)) + repeats))
+
+
+def _broadcast(call: Call) -> Tensor:
+    shape = call.get("shape")
+    if isinstance(shape, tuple):  # -1 keeps a dim, as 1 does in ONNX
+        shape = tuple(1 if dim == -1 else dim for dim in shape)
+    return call.emit("Expand", call.x, call.vector(shape))
+
+
+def _filled(number: float | None, call: Call) -> Tensor:
+    value = call.tensor("value", call.result.dtype) if number is None else call.scalar(number)
+    return replace(call.emit("Expand", value, call.vector(call.get("shape"))), fill=value.fill)
+
+
+def _filled_like(number: float, call: Call) -> Tensor:
+    filled = call.emit("Expand", call.scalar(number), call.emit("Shape", call.x))
+    return replace(filled, fill=number)
+
+
+def _range(call: Call) -> Tensor:
+    bounds = [call.tensor(name, call.result.dtype) for name in ("start", "limit", "step")]
+    return call.emit("Range", *bounds)
+
+
+def _to_scalar(call: Call) -> Tensor:
+    return call.emit("Reshape", call.tensor("x", call.result.dtype), [])
+
+
+def _one_hot(call: Call) -> Tensor:
+    """Not ONNX's OneHot, which counts a negative index from the end."""
+    axis, ids = call.integer("axis", -1), call.tensor("x", _INT64)
+    zero, one = call.scalar(0, _INT64), call.scalar(1, _INT64)
+    classes = call.emit("Range", zero, call.tensor("depth", _INT64), one)
+    if axis != -1:
+        classes = call.emit("Reshape", classes, [-1] + [1] * (ids.rank - axis % (ids.rank + 1)))
+    hot = call.emit("Equal", call.emit("Unsqueeze", ids, [axis]), classes)
+    return call.emit("Where", hot, *(call.tensor(n, call.result.dtype) for n in ("on", "off")))
+
+
+def _triangle(upper: bool, call: Call) -> Tensor:
+    return call.emit("Trilu", call.x, call.scalar(call.integer("diagonal"), _INT64), upper=upper)
+
+
+def _pad(call: Call) -> Tensor:
+    pairs = call.integers("paddings")
+    return call.emit("Pad", call.x, pairs[::2] + pairs[1::2])
+
+
+def _mirror_pad(call: Call) -> Tensor:
+    call.choice("mode", ("reflect",))
+    pairs = call.integers("paddings")
+    return call.emit("Pad", call.x, pairs[::2] + pairs[1::2], mode="reflect")
+
+
+def _pad_from_last_axis(call: Call) -> Tensor:
+    if not call.integer("paddings_contiguous", 1):
+        raise Unsupported("with paddings_contiguous=False")
+    pairs, mode = call.integers("paddings"), call.choice("mode", _PAD_MODES, "constant")
+    value = None if call.get("value") is None else call.tensor("value", call.result.dtype)
+    axes = [-1 - at for at in range(len(pairs) // 2)]
+    mode = "wrap" if mode == "circular" else mode
+    return call.emit("Pad", call.x, pairs[::2] + pairs[1::2], value, axes, mode=mode)
+
+
+def _moving(names: str, operator: Operator) -> dict[str, Operator]:
+    return dict.fromkeys(names.split(), operator._replace(keeps_fill=True))
+
+
+OPERATORS = {
+    **_moving("Identity StopGradient TensorMove", Operator(lambda c: c.emit("Identity", c.x))),
+    **_moving("Reshape View", Operator(_reshape, "x shape")),
+    **_moving("Flatten", Operator(lambda call: call.emit("Flatten", call.x))),
+    **_moving("FlattenExt", Operator(_flatten_range, "x start_dim end_dim")),
+    **_moving("Squeeze", Operator(_squeeze, "x axis")),
+    **_moving("ExpandDims ExpandDimsView", Operator(_unsqueeze, "x axis")),
+    **_moving("Transpose TransposeView", Operator(_transpose, "x perm")),
+    **_moving("TransposeExtView", Operator(_swap_axes, "x dim0 dim1")),
+    **_moving("Tile", Operator(_tile, "x dims")),
+    **_moving("BroadcastTo BroadcastToView", Operator(_broadcast, "x shape")),
+    **dict.fromkeys(("Shape", "TensorShape"), Operator(_shape)),
+    "TensorToScalar": Operator(_to_scalar),
+    "Concat": Operator(_concat, "x axis"),
+    **dict.fromkeys(("Stack", "StackExt"), Operator(_stack, "x axis")),
+    "Zeros": Operator(partial(_filled, 0), "shape"),
+    "Ones": Operator(partial(_filled, 1), "shape"),
+    "FillV2": Operator(partial(_filled, None), "shape value"),
+    "ZerosLike": Operator(partial(_filled_like, 0)),
+    "OnesLike": Operator(partial(_filled_like, 1)),
+    "Range": Operator(_range, "start limit step"),
+    "OneHot": Operator(_one_hot, "x depth on off axis"),
+    "Tril": Operator(partial(_triangle, False), "x diagonal"),
+    "Triu": Operator(partial(_triangle, True), "x diagonal"),
+    "Pad": Operator(_pad, "x paddings"),
+    "MirrorPad": Operator(_mirror_pad, "x paddings"),
+    **dict.fromkeys(("PadV3", "ConstantPadND"), Operator(_pad_from_last_axis, "x paddings value")),
+}

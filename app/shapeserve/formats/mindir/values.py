@@ -1,0 +1,50 @@
+"""What flows between MindIR nodes: tensors, plain constants, and tuples of either."""
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+from onnx import TensorProto, helper
+
+from shapeserve.errors import InvalidModel
+from shapeserve.tensors.dtypes import Array
+
+FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE, TensorProto.BFLOAT16)
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """A value in the ONNX graph. MindIR's run-time scalars are tensors of rank 0."""
+
+    name: str
+    dtype: int = TensorProto.UNDEFINED
+    shape: tuple[int, ...] | None = None  # as exported: -1 is dynamic, None an unknown rank
+    array: Array | None = None  # a constant's elements; never a weight's, as those can be updated
+    fill: float | None = None  # what every element is known to equal
+
+    @property
+    def dims(self) -> tuple[int, ...]:
+        if self.shape is None:
+            raise Unsupported("on a tensor of unknown rank")
+        return self.shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.dims)
+
+
+Value: TypeAlias = "Tensor | float | str | tuple[Value, ...] | None"
+
+
+class Unsupported(Exception):
+    """A valid use of an operator that is not converted. The text follows the operator's name."""
+
+
+def damaged(problem: str) -> InvalidModel:
+    return InvalidModel(f"the MindIR file is damaged or cut short: {problem}")
+
+
+def as_array(value: object, dtype: int) -> Array:
+    """Converts as MindSpore does: a mask value of -1e9 becomes -inf in float16."""
+    with np.errstate(all="ignore"):
+        return np.asarray(value).astype(helper.tensor_dtype_to_np_dtype(dtype))
