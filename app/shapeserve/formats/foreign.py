@@ -1,5 +1,7 @@
 """Recognise files that are not loadable models, to say what they are and what to do."""
 
+from typing import Any
+
 from google.protobuf import empty_pb2, unknown_fields
 from google.protobuf.message import DecodeError
 
@@ -56,5 +58,6 @@ def _is_air(data: bytes) -> bool:
     return any((field.field_number, field.wire_type) == _AIR_OPERATOR for field in graph)
 
 
-def _fields(data: bytes) -> unknown_fields.UnknownFieldSet:
-    return unknown_fields.UnknownFieldSet(empty_pb2.Empty.FromString(data))
+def _fields(data: bytes) -> list[Any]:
+    fields: Any = unknown_fields.UnknownFieldSet(empty_pb2.Empty.FromString(data))
+    return list(fields)

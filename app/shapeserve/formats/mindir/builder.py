@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper, shape_inference
+from onnx import helper, numpy_helper
 
+from shapeserve.formats.mindir.inference import OPSET, declare, infer_shapes
 from shapeserve.formats.mindir.values import FLOATS, Tensor
 from shapeserve.tensors.dtypes import Array
 
-IR_VERSION, OPSET = 10, 20
+_IR_VERSION = 10
 _MAX_SHAPE_ELEMENTS = 64
 
 
@@ -36,11 +37,19 @@ class GraphBuilder:
 
     def __init__(self) -> None:
         self.scope = ""  # the readable name of the MindIR node that is being converted
+        self._scope_start = 0
+        self._scope_operands: list[Tensor] = []
         self._count = 0
         self._nodes: list[onnx.NodeProto] = []
         self._inputs: list[tuple[str, Tensor]] = []
         self._weights: dict[str, tuple[str, Array]] = {}
         self._constants: dict[str, tuple[str, Array]] = {}
+
+    def enter(self, scope: str) -> None:
+        self.scope, self._scope_start, self._scope_operands = scope, len(self._nodes), []
+
+    def shapes_in_scope(self) -> dict[str, tuple[int, ...]]:
+        return infer_shapes(self._nodes[self._scope_start :], self._scope_operands)
 
     def _serial(self) -> str:
         self._count += 1
@@ -75,6 +84,9 @@ class GraphBuilder:
     ) -> tuple[Tensor, ...]:
         results = [self._serial() for _ in range(outputs)]
         names = [tensor.name if tensor else "" for tensor in inputs]
+        self._scope_operands += filter(None, inputs)
+        while names and not names[-1]:  # the engine takes a blank last input for a null one
+            names.pop()
         self._nodes.append(helper.make_node(operator, names, results, self.scope, **attributes))
         return tuple(map(Tensor, results))
 
@@ -86,20 +98,17 @@ class GraphBuilder:
         arrays = self._weights | constants
         names = self._name_tensors(outputs, arrays, nodes)
 
-        opset = helper.make_opsetid("", OPSET)
-        model = onnx.ModelProto(ir_version=IR_VERSION, opset_import=[opset])
+        model = onnx.ModelProto(ir_version=_IR_VERSION, opset_import=[OPSET])
         model.producer_name, model.graph.name = "shapeserve", "mindir"
         graph = model.graph
-        graph.input.extend(_declare(names[t.name], t) for _, t in self._inputs)
-        graph.output.extend(_declare(names[key], tensor) for key, tensor in outputs.items())
+        graph.input.extend(declare(names[t.name], t) for _, t in self._inputs)
+        graph.output.extend(declare(names[key], tensor) for key, tensor in outputs.items())
         for node in nodes:
             node.input[:] = [names[key] for key in node.input]
             node.output[:] = [names[key] for key in node.output]
         graph.node.extend(nodes)
-        named = {names[key]: array for key, (_, array) in arrays.items()}
-        _infer_missing_ranks(model, named)
-        for name, array in named.items():
-            graph.initializer.add().CopyFrom(numpy_helper.from_array(array, name))
+        for key, (_, array) in arrays.items():
+            graph.initializer.add().CopyFrom(numpy_helper.from_array(array, names[key]))
         return model
 
     def _own_nodes(self, results: Iterable[Tensor]) -> dict[str, Tensor]:
@@ -150,31 +159,8 @@ def _needed(
 def _name_nodes(nodes: Sequence[onnx.NodeProto], outputs: dict[str, Tensor]) -> None:
     """Of one MindIR node's parts, that which makes an output keeps the name, or else the last."""
     names, seen = _Names(), set()
-    for node in sorted(reversed(nodes), key=lambda node: outputs.keys().isdisjoint(node.output)):
+    last_first = nodes[::-1]
+    for node in sorted(last_first, key=lambda node: outputs.keys().isdisjoint(node.output)):
         scope = node.name
         node.name = names.claim(f"{scope}/{node.op_type}" if scope in seen else scope)
         seen.add(scope)
-
-
-def _declare(name: str, tensor: Tensor) -> onnx.ValueInfoProto:
-    shape = None if tensor.shape is None else [None if d < 0 else d for d in tensor.shape]
-    return helper.make_tensor_value_info(name, tensor.dtype, shape)
-
-
-def _infer_missing_ranks(model: onnx.ModelProto, arrays: dict[str, Array]) -> None:
-    """MindSpore loses the rank at a Squeeze with dynamic dims, and ONNX wants one for an output."""
-    if all(output.type.tensor_type.HasField("shape") for output in model.graph.output):
-        return
-    outline = onnx.ModelProto()
-    outline.CopyFrom(model)
-    for name, array in arrays.items():
-        if array.size <= _MAX_SHAPE_ELEMENTS:
-            outline.graph.initializer.append(numpy_helper.from_array(array, name))
-        else:
-            dtype = helper.np_dtype_to_tensor_dtype(array.dtype)
-            outline.graph.input.append(helper.make_tensor_value_info(name, dtype, array.shape))
-    inferred = shape_inference.infer_shapes(outline).graph.output
-    for output, found in zip(model.graph.output, inferred, strict=True):
-        output.CopyFrom(found)
-        for dim in output.type.tensor_type.shape.dim:
-            dim.ClearField("dim_param")

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from onnx import TensorProto, helper
 
-from shapeserve.formats.mindir import reader
+from shapeserve.formats.mindir import reader, refusals
 from shapeserve.formats.mindir.builder import GraphBuilder
 from shapeserve.formats.mindir.schema import Message
-from shapeserve.formats.mindir.values import Tensor, Unsupported, Value, as_array
+from shapeserve.formats.mindir.values import SizeTest, Tensor, Unsupported, Value, as_array
 
 # A list is a constant of int64, and None an input that is left out.
 Operand: TypeAlias = Tensor | list[int] | None
@@ -113,6 +113,8 @@ class Call:
         if isinstance(value, int | float):
             natural = helper.np_dtype_to_tensor_dtype(np.asarray(value).dtype)
             return self.scalar(value, dtype or natural)
+        if isinstance(value, SizeTest):
+            raise refusals.control_flow()
         if not isinstance(value, Tensor):
             raise TypeError("a tensor is missing")
         if dtype is None or dtype == value.dtype:

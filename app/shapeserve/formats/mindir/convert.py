@@ -1,7 +1,9 @@
 """Walk a MindIR graph in order, and convert each node."""
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 import onnx
@@ -13,9 +15,10 @@ from shapeserve.formats.mindir.builder import GraphBuilder
 from shapeserve.formats.mindir.call import Call
 from shapeserve.formats.mindir.operators import OPERATORS
 from shapeserve.formats.mindir.schema import Message
-from shapeserve.formats.mindir.values import Tensor, Unsupported, Value, damaged
+from shapeserve.formats.mindir.values import Function, Tensor, Unsupported, Value, damaged
 
-_REFERENCE = "REF::"
+_CONSTANT, _REFERENCE = "Constant", "REF::"
+_MAX_CALLS, _MAX_DEPTH = 128, 100  # of one subgraph, and of one inside another
 _MAX_RESULTS = 4096  # tuples can share their parts, so a short file can nest billions
 # What the converters raise on arguments that MindSpore would never write.
 _MALFORMED = (ArithmeticError, LookupError, TypeError, ValueError, InferenceError)
@@ -50,8 +53,12 @@ class _Conversion:
         operators = {primitive.operator for primitive in self._primitives.values()}
         refusals.refuse_other_kinds(model, operators)
         self._graph = GraphBuilder()
-        self._values: dict[str, Value] = {}
-        self._unsupported = operators - OPERATORS.keys()
+        self._values: dict[str, Value] = {
+            graph.name: Function(graph, self._raises(graph)) for graph in model.functions
+        }
+        self._unsupported: set[str] = set()
+        self._calls: Counter[str] = Counter()
+        self._depth = 0
 
     def read_sources(self, weights: reader.Weights) -> None:
         for given in self._model.graph.input:
@@ -73,8 +80,16 @@ class _Conversion:
         return None
 
     def convert_nodes(self) -> None:
-        for node in self._model.graph.node:
-            self._graph.scope = reader.text(node.domain) or reader.short_name(node.name)
+        # A constant is written once, in whichever graph came first, and used from all of them.
+        for graph in (self._model.graph, *self._model.functions):
+            self._walk(node for node in graph.node if node.op_type == _CONSTANT)
+        self._walk(_steps(self._model.graph))
+        if self._unsupported:
+            raise refusals.unsupported(self._unsupported)
+
+    def _walk(self, nodes: Iterable[Message]) -> None:
+        for node in nodes:
+            self._graph.enter(reader.text(node.domain) or reader.short_name(node.name))
             try:
                 [name] = node.output
                 self._values[name] = self._convert(node)
@@ -83,23 +98,31 @@ class _Conversion:
                     continue
                 problem = f"node {quote(self._graph.scope)} is malformed ({str(error)[:120]})"
                 raise damaged(problem) from error
-        if self._unsupported:
-            raise refusals.unsupported(self._unsupported)
 
     def _convert(self, node: Message) -> Value:
         attributes = {attribute.name: attribute for attribute in node.attribute}
-        if node.op_type == "Constant":
+        reference = reader.text(node.op_type)
+        if reference == _CONSTANT:
             return reader.constant(attributes["value"], self._graph.constant)
-        primitive = self._primitive(reader.text(node.op_type))
-        declared = reader.declared_type(attributes["shape"]) if "shape" in attributes else None
-        # Past an unsupported node its declared type stands in, so that the rest are checked too.
-        if (operator := OPERATORS.get(primitive.operator)) is None:
-            return declared
         inputs = [self._values[name] for name in node.input]
+        if reference in self._primitives:
+            declared = reader.declared_type(attributes["shape"]) if "shape" in attributes else None
+            return self._apply(self._primitives[reference], inputs, declared)
+        if (callee := reference.removeprefix(_REFERENCE)) in self._values:
+            return self._inline(self._values[callee], inputs)
+        if self._primitives or reference.startswith(_REFERENCE):
+            raise damaged(f"the operator {quote(reference)} is not defined")
+        raise refusals.too_old(self._model)
+
+    def _apply(self, primitive: _Primitive, inputs: list[Value], declared: Value) -> Value:
+        """Past an unsupported node its declared type stands in, so the rest are checked too."""
+        if (operator := OPERATORS.get(primitive.operator)) is None:
+            self._unsupported.add(primitive.operator)
+            return declared
         parameters = operator.parameters.split()
         call = Call(self._graph, inputs, parameters, primitive.attributes, declared)
         try:
-            result = _typed(operator.convert(call), declared)
+            result = _typed(operator.convert(call), declared, cache(self._graph.shapes_in_scope))
         except Unsupported as use:
             self._unsupported.add(f"{primitive.operator} {use}")
             return declared
@@ -107,12 +130,24 @@ class _Conversion:
             return replace(result, fill=call.x.fill)
         return result
 
-    def _primitive(self, reference: str) -> _Primitive:
-        if reference in self._primitives:
-            return self._primitives[reference]
-        if self._primitives or reference.startswith(_REFERENCE):
-            raise damaged(f"the operator {quote(reference)} is not defined")
-        raise refusals.too_old(self._model)
+    def _inline(self, function: Value, inputs: list[Value]) -> Value:
+        if not isinstance(function, Function):
+            raise refusals.control_flow()
+        graph = function.graph
+        self._calls[graph.name] += 1
+        if self._calls[graph.name] > _MAX_CALLS or self._depth >= _MAX_DEPTH:  # a loop
+            raise refusals.control_flow()
+        names = [given.name for given in graph.input]
+        self._values.update(zip(names, (*function.bound, *inputs), strict=True))
+        self._depth += 1
+        self._walk(_steps(graph))
+        self._depth -= 1
+        [output] = graph.output
+        return self._values[output.name]
+
+    def _raises(self, graph: Message) -> bool:
+        used = (self._primitives.get(node.op_type) for node in graph.node)
+        return any(primitive and primitive.operator == "raise" for primitive in used)
 
     def finish(self) -> onnx.ModelProto:
         waiting = [self._values[output.name] for output in reversed(self._model.graph.output)]
@@ -131,12 +166,19 @@ class _Conversion:
         return self._graph.finish(results)
 
 
-def _typed(value: Value, declared: Value) -> Value:
+def _steps(graph: Message) -> Iterable[Message]:
+    return (node for node in graph.node if node.op_type != _CONSTANT)
+
+
+def _typed(
+    value: Value, declared: Value, inferred: Callable[[], dict[str, tuple[int, ...]]]
+) -> Value:
     """Give new tensors the types that the file declares for them."""
     if isinstance(value, Tensor) and isinstance(declared, Tensor) and not value.dtype:
-        shape = value.shape if declared.shape is None else declared.shape
+        shape = inferred().get(value.name) if declared.shape is None else declared.shape
         return replace(value, dtype=declared.dtype, shape=shape)
     if isinstance(value, tuple) and isinstance(declared, tuple):
-        # A converter leaves out trailing results that only training reads.
-        return (*map(_typed, value, declared), *value[len(declared) :])
+        # The lengths can differ: converters leave out the results that only training reads.
+        typed = [_typed(*pair, inferred) for pair in zip(value, declared, strict=False)]
+        return (*typed, *value[len(typed) :])
     return value

@@ -12,11 +12,10 @@ from onnx import TensorProto, helper
 
 from shapeserve.errors import InvalidModel, quote
 from shapeserve.formats.mindir.schema import Message, MindirModel
-from shapeserve.formats.mindir.values import Tensor, Value, damaged
+from shapeserve.formats.mindir.values import MAX_RANK, Tensor, Value, damaged
 from shapeserve.tensors.dtypes import Array
 
 _START = re.compile(rb"\x0a[\x00-\x20][ -~]{0,32}\x12\x09MindSpore")
-_MAX_RANK = 32
 
 # MindIR numbers its types as ONNX does, with a second code for float64.
 _DTYPES = {code: code for code in (1, 2, 3, 4, 5, 6, 7, 9, 10, 11, 12, 13, 16)} | {17: 11}
@@ -60,7 +59,7 @@ def short_name(field: str) -> str:
 def tensor_type(tensor: Message) -> Tensor:
     """A nameless tensor with the declared dtype and shape."""
     dims = tuple(tensor.dims)
-    if len(dims) > _MAX_RANK or (dims != (-2,) and min(dims, default=0) < -1):
+    if len(dims) > MAX_RANK or (dims != (-2,) and min(dims, default=0) < -1):
         raise damaged(f"a tensor has the shape {quote(dims)}")
     if tensor.data_type not in _DTYPES:
         raise InvalidModel(

@@ -7,7 +7,6 @@ from shapeserve.errors import InvalidModel, listing, quote
 from shapeserve.formats.mindir.schema import Message
 
 _LITE_MARKS = {"fmk", "isOptimized"}
-_CONTROL_FLOW = {"Partial", "Switch", "SwitchLayer", "switch_layer"}
 _TRAINING = re.compile(
     r"Grad(?![a-z])|BackpropFilter|^(Sparse)?Apply[A-Z]|^(Fused\w*)?Adam|^SGD$|^Lamb$"
 )
@@ -26,12 +25,14 @@ def refuse_other_kinds(model: Message, operators: Collection[str]) -> None:
             hint="export the network alone, without its loss and optimizer, "
             "after net.set_train(False)",
         )
-    if model.functions or not _CONTROL_FLOW.isdisjoint(operators):
-        raise InvalidModel(
-            "this MindIR file has control flow (an `if` or a loop that depends on a tensor or on "
-            "a dynamic dim), which is not supported",
-            hint="use ops.where or a fixed number of steps, or export with fixed shapes",
-        )
+
+
+def control_flow() -> InvalidModel:
+    return InvalidModel(
+        "this MindIR file has control flow (an `if` or a loop that depends on a tensor or on "
+        "a dynamic dim), which is not supported",
+        hint="use ops.where or a fixed number of steps, or export with fixed shapes",
+    )
 
 
 def too_old(model: Message) -> InvalidModel:

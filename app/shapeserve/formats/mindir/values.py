@@ -7,9 +7,17 @@ import numpy as np
 from onnx import TensorProto, helper
 
 from shapeserve.errors import InvalidModel
+from shapeserve.formats.mindir.schema import Message
 from shapeserve.tensors.dtypes import Array
 
+MAX_RANK = 32
 FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE, TensorProto.BFLOAT16)
+# The engine has few kernels for these types, so they are computed in a wider one.
+WIDER: dict[int, int] = {
+    **dict.fromkeys((TensorProto.BOOL, TensorProto.INT8, TensorProto.UINT8), TensorProto.INT32),
+    **dict.fromkeys((TensorProto.INT16, TensorProto.UINT16), TensorProto.INT32),
+    TensorProto.BFLOAT16: TensorProto.FLOAT,
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +41,20 @@ class Tensor:
         return len(self.dims)
 
 
-Value: TypeAlias = "Tensor | float | str | tuple[Value, ...] | None"
+@dataclass(frozen=True, eq=False)
+class Function:
+    """A subgraph, with the leading arguments that were bound to it."""
+
+    graph: Message
+    raises: bool
+    bound: tuple["Value", ...] = ()
+
+
+class SizeTest:
+    """The truth of a condition on dynamic dims. It can choose a branch, but is never computed."""
+
+
+Value: TypeAlias = "Tensor | Function | SizeTest | float | str | tuple[Value, ...] | None"
 
 
 class Unsupported(Exception):

@@ -1,6 +1,7 @@
 """Every MindIR operator that is converted, by name."""
 
 from shapeserve.formats.mindir.operators import (
+    branches,
     convolution,
     elementwise,
     layers,
@@ -14,6 +15,7 @@ from shapeserve.formats.mindir.operators import (
 
 OPERATORS = {
     **structure.OPERATORS,
+    **branches.OPERATORS,
     **elementwise.OPERATORS,
     **reductions.OPERATORS,
     **shapes.OPERATORS,

@@ -7,17 +7,14 @@ import numpy as np
 from onnx import TensorProto, helper
 
 from shapeserve.formats.mindir.call import Call, Operator
-from shapeserve.formats.mindir.values import FLOATS, Tensor, Unsupported
+from shapeserve.formats.mindir.values import FLOATS, WIDER, Tensor, Unsupported
 
 _Formula: TypeAlias = Callable[..., Tensor]  # takes the call, then its operands
 
 _BOOL = TensorProto.BOOL
-# The engine has few kernels for these types, so they are computed in a wider one.
-_WIDER = {
-    **dict.fromkeys((_BOOL, TensorProto.INT8, TensorProto.UINT8), TensorProto.INT32),
-    **dict.fromkeys((TensorProto.INT16, TensorProto.UINT16), TensorProto.INT32),
-    TensorProto.BFLOAT16: TensorProto.FLOAT,
-}
+_FLOOR = 2  # as a rounding mode
+# The engine has no float64 kernel for these operators, so they are computed in float32.
+_NO_DOUBLE = {"Erf", "Gelu", "HardSigmoid", "HardSwish", "Mish", "Selu", "Softplus", "Softsign"}
 
 
 def _operands(call: Call, names: str, dtype: int) -> list[Tensor]:
@@ -33,19 +30,26 @@ def _operands(call: Call, names: str, dtype: int) -> list[Tensor]:
     ]
 
 
-def _formula(formula: _Formula, operands: str = "x", arguments: str = "") -> Operator:
+def _formula(
+    formula: _Formula, operands: str = "x", arguments: str = "", *, has_double: bool = True
+) -> Operator:
     """MindSpore promotes the operands to the result's type, and ONNX does not."""
+
+    working = WIDER if has_double else WIDER | {TensorProto.DOUBLE: TensorProto.FLOAT}
 
     def convert(call: Call) -> Tensor:
         dtype = call.result.dtype
-        result = formula(call, *_operands(call, operands, _WIDER.get(dtype, dtype)))
-        return call.emit("Cast", result, to=dtype) if dtype in _WIDER else result
+        result = formula(call, *_operands(call, operands, working.get(dtype, dtype)))
+        return call.emit("Cast", result, to=dtype) if dtype in working else result
 
     return Operator(convert, f"{operands} {arguments}")
 
 
 def _same(operator: str, operands: str = "x", **attributes: float | str) -> Operator:
-    return _formula(lambda call, *xs: call.emit(operator, *xs, **attributes), operands)
+    def formula(call: Call, *tensors: Tensor) -> Tensor:
+        return call.emit(operator, *tensors, **attributes)
+
+    return _formula(formula, operands, has_double=operator not in _NO_DOUBLE)
 
 
 def _scaled(operator: str) -> Operator:
@@ -56,7 +60,10 @@ def _scaled(operator: str) -> Operator:
 
 def _with_alpha(operator: str) -> Operator:
     return _formula(
-        lambda call, x: call.emit(operator, x, alpha=call.number("alpha", 1)), "x", "alpha"
+        lambda call, x: call.emit(operator, x, alpha=call.number("alpha", 1)),
+        "x",
+        "alpha",
+        has_double=False,
     )
 
 
@@ -73,7 +80,7 @@ def _common_type(call: Call) -> int:
 def _comparison(operator: str, *, negated: bool = False) -> Operator:
     def convert(call: Call) -> Tensor:
         dtype = _common_type(call)
-        result = call.emit(operator, *_operands(call, "a b", _WIDER.get(dtype, dtype)))
+        result = call.emit(operator, *_operands(call, "a b", WIDER.get(dtype, dtype)))
         return call.emit("Not", result) if negated else result
 
     return Operator(convert, "a b")
@@ -91,6 +98,14 @@ def _floor_divide(call: Call, a: Tensor, b: Tensor) -> Tensor:
     if a.dtype in FLOATS:
         return call.emit("Floor", call.emit("Div", a, b))
     return call.emit("Div", call.emit("Sub", a, call.emit("Mod", a, b)), b)
+
+
+def _rounded_divide(call: Call, a: Tensor, b: Tensor) -> Tensor:
+    if call.get("rounding_mode") is None:
+        return call.emit("Div", a, b)
+    if call.integer("rounding_mode") != _FLOOR:
+        raise Unsupported("with a rounding mode other than floor")
+    return _floor_divide(call, a, b)
 
 
 def _floor_remainder(call: Call, a: Tensor, b: Tensor) -> Tensor:
@@ -120,6 +135,11 @@ def _gelu(call: Call, x: Tensor) -> Tensor:
     return call.emit("Gelu", x, approximate=call.choice("approximate", ("none", "tanh"), "none"))
 
 
+def _fast_gelu(call: Call, x: Tensor) -> Tensor:
+    scaled = call.emit("Mul", x, call.scalar(1.702, x.dtype))
+    return call.emit("Mul", x, call.emit("Sigmoid", scaled))
+
+
 def _round(call: Call, x: Tensor) -> Tensor:
     if call.integer("decimals", 0):
         raise Unsupported("with decimals")
@@ -140,21 +160,22 @@ _SAME_NAME = """Abs Ceil Cos Erf Exp Floor Log Mish Neg Reciprocal Sigmoid Sign 
 
 OPERATORS = {
     **{name: _same(name) for name in _SAME_NAME.split()},
-    **_each("Add ScalarAdd", _same("Add", "a b")),
-    **_each("Sub ScalarSub", _same("Sub", "a b")),
-    **_each("Mul Muls ScalarMul", _same("Mul", "x value")),
-    **_each("Div Divs RealDiv ScalarDiv", _same("Div", "a b")),
+    "Add": _same("Add", "a b"),
+    "Sub": _same("Sub", "a b"),
+    **_each("Mul Muls", _same("Mul", "x value")),
+    **_each("Div Divs RealDiv", _same("Div", "a b")),
     **_each("AddExt AddScalar", _scaled("Add")),
     **_each("SubExt SubScalar", _scaled("Sub")),
     **_each("Pow PowTensorScalar PowScalarTensor", _same("Pow", "a b")),
-    **_each("FloorDiv ScalarFloorDiv", _formula(_floor_divide, "a b")),
+    "FloorDiv": _formula(_floor_divide, "a b"),
     **_each(
-        "FloorMod RemainderTensorScalar RemainderTensorTensor ScalarMod",
+        "FloorMod RemainderTensorScalar RemainderTensorTensor",
         _formula(_floor_remainder, "a b"),
     ),
     "Maximum": _same("Max", "a b"),
     "Minimum": _same("Min", "a b"),
-    "ScalarUsub": _same("Neg"),
+    "DivMod": _formula(_rounded_divide, "a b", "rounding_mode"),
+    "AddN": Operator(lambda call: call.emit("Sum", *call.tensors("x", call.result.dtype))),
     "Square": _formula(lambda call, x: call.emit("Mul", x, x)),
     "Rsqrt": _formula(lambda call, x: call.emit("Reciprocal", call.emit("Sqrt", x))),
     "Round": _formula(_round, "x", "decimals"),
@@ -181,7 +202,8 @@ OPERATORS = {
     "SiLU": _formula(lambda call, x: call.emit("Mul", x, call.emit("Sigmoid", x))),
     "SeLU": _same("Selu"),
     "GeLU": _same("Gelu", approximate="tanh"),
-    "GeluExt": _formula(_gelu, "x", "approximate"),
+    "FastGeLU": _formula(_fast_gelu),
+    "GeluExt": _formula(_gelu, "x", "approximate", has_double=False),
     **_each("Elu EluExt", _with_alpha("Elu")),
     "CeLU": _with_alpha("Celu"),
     "LeakyReLUExt": _with_alpha("LeakyRelu"),

@@ -3,6 +3,8 @@
 from shapeserve.formats.mindir.call import Call, Operator
 from shapeserve.formats.mindir.values import Tensor, Unsupported
 
+_TRAINING = "in training mode (call net.set_train(False) before exporting)"
+
 
 def _transposed(call: Call, x: Tensor) -> Tensor:
     if x.shape is None:
@@ -12,7 +14,7 @@ def _transposed(call: Call, x: Tensor) -> Tensor:
     return call.emit("Transpose", x, perm=[*range(x.rank - 2), x.rank - 1, x.rank - 2])
 
 
-def per_channel(call: Call, vector: Tensor, rank: int) -> Tensor:
+def _per_channel(call: Call, vector: Tensor, rank: int) -> Tensor:
     """Shaped to broadcast along axis 1."""
     return call.emit("Unsqueeze", vector, list(range(1, rank - 1))) if rank > 2 else vector
 
@@ -36,18 +38,18 @@ def _dense(call: Call) -> Tensor:
 def _bias_add(call: Call) -> Tensor:
     call.require_channels_first()
     bias = call.tensor("bias", call.x.dtype)
-    return call.emit("Add", call.x, per_channel(call, bias, call.x.rank))
+    return call.emit("Add", call.x, _per_channel(call, bias, call.x.rank))
 
 
 def _prelu(call: Call) -> Tensor:
     slope = call.tensor("slope", call.x.dtype)
-    return call.emit("PRelu", call.x, per_channel(call, slope, call.x.rank))
+    return call.emit("PRelu", call.x, _per_channel(call, slope, call.x.rank))
 
 
 def _batch_norm(call: Call) -> tuple[Tensor]:
     call.require_channels_first()
     if call.flag("is_training"):
-        raise Unsupported("in training mode (call net.set_train(False) before exporting)")
+        raise Unsupported(_TRAINING)
     weights = [call.tensor(name, call.x.dtype) for name in ("scale", "bias", "mean", "variance")]
     return (call.emit("BatchNormalization", call.x, *weights, epsilon=call.number("epsilon")),)
 
@@ -90,8 +92,14 @@ def _group_norm(call: Call) -> tuple[Tensor]:
     y = call.emit("Reshape", y, call.emit("Shape", x))
     for operator, name in (("Mul", "gamma"), ("Add", "beta")):
         if call.get(name) is not None:
-            y = call.emit(operator, y, per_channel(call, call.tensor(name, x.dtype), x.rank))
+            y = call.emit(operator, y, _per_channel(call, call.tensor(name, x.dtype), x.rank))
     return (y,)
+
+
+def _dropout(call: Call) -> tuple[Tensor]:
+    if call.number("keep_prob") != 1:
+        raise Unsupported(_TRAINING)
+    return (call.emit("Identity", call.x),)
 
 
 def _l2_normalize(call: Call) -> Tensor:
@@ -114,5 +122,6 @@ OPERATORS = {
     "LayerNorm": Operator(_layer_norm, "x gamma beta begin_norm_axis begin_params_axis epsilon"),
     "LayerNormExt": Operator(_layer_norm_by_shape, "x normalized_shape gamma beta epsilon"),
     "GroupNorm": Operator(_group_norm, "x num_groups gamma beta epsilon"),
+    "Dropout": Operator(_dropout, "x keep_prob"),
     "L2Normalize": Operator(_l2_normalize),
 }

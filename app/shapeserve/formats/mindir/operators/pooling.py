@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from typing import Any
 
 from onnx import TensorProto
 
@@ -24,11 +25,25 @@ def _pool(operator: str, count: int, call: Call) -> Tensor:
         if (padding := window.same_padding()) is None:
             return _pool_padded_by_hand(operator, window, call)
         return call.emit(operator, call.x, **attributes, **padding)
-    if mode == "pad":
-        attributes["pads"] = explicit_pads(call, count, "pad_list")
-    if operator == "AveragePool":
-        attributes["count_include_pad"] = call.flag("count_include_pad")
-    return call.emit(operator, call.x, ceil_mode=call.flag("ceil_mode"), **attributes)
+    pads = explicit_pads(call, count, "pad_list") if mode == "pad" else [0] * 2 * count
+    if any(pads) and call.flag("count_include_pad"):
+        attributes |= {"count_include_pad": 1, "ceil_mode": call.flag("ceil_mode")}
+        return call.emit(operator, call.x, pads=pads, **attributes)
+    return call.emit(operator, call.x, **attributes, **_rounded(call, window, pads))
+
+
+def _rounded(call: Call, window: Window, pads: list[int]) -> dict[str, Any]:
+    """Rounds up by padding the ends where it can: ONNX's shape inference miscounts `ceil_mode`."""
+    if not call.flag("ceil_mode"):
+        return {"pads": pads}
+    count = len(window.kernel)
+    ends = [
+        min(end + stride, span) - 1
+        for end, stride, span in zip(pads[count:], window.strides, window.spans, strict=True)
+    ]
+    if all(end < kernel for end, kernel in zip(ends, window.kernel, strict=True)):
+        return {"pads": pads[:count] + ends}
+    return {"pads": pads, "ceil_mode": 1}
 
 
 def _pool_padded_by_hand(operator: str, window: Window, call: Call) -> Tensor:
@@ -46,8 +61,8 @@ def _pool_padded_by_hand(operator: str, window: Window, call: Call) -> Tensor:
 def _max_pool_with_indices(count: int, kernel: str, call: Call) -> tuple[Tensor]:
     call.require_channels_first()
     window = Window(*(spatial(call, name, count) for name in (kernel, "strides", "dilation")))
-    pads, ceil = 2 * spatial(call, "pads", count, least=0), call.flag("ceil_mode")
-    return (call.emit("MaxPool", call.x, pads=pads, ceil_mode=ceil, **window.attributes),)
+    padding = _rounded(call, window, 2 * spatial(call, "pads", count, least=0))
+    return (call.emit("MaxPool", call.x, **window.attributes, **padding),)
 
 
 def _counting_to(call: Call, limit: Tensor) -> Tensor:

@@ -1,5 +1,7 @@
 """LSTM, whose weights MindSpore passes as one flat vector."""
 
+import math
+
 from shapeserve.formats.mindir.call import Call, Operator
 from shapeserve.formats.mindir.values import Tensor, Unsupported
 
@@ -10,13 +12,18 @@ _MAX_LAYERS = 64
 class _Weights:
     """Cuts the flat vector, in the graph, so that the parameters behind it stay updatable.
 
-    It holds each layer's input and then recurrent matrices, and after all those the biases.
+    It holds the input matrices of all layers, then the recurrent ones, then the biases.
     """
 
     def __init__(self, call: Call, directions: int, hidden: int) -> None:
         self._call, self._directions, self._hidden = call, directions, hidden
-        self._flat = call.emit("Reshape", call.tensor("weights", call.x.dtype), [-1])
-        self._offset = 0
+        weights = call.tensor("weights", call.x.dtype)
+        self._flat = call.emit("Reshape", weights, [-1])
+        self._offset, self._size = 0, math.prod(weights.dims)
+
+    @property
+    def left(self) -> int:
+        return self._size - self._offset
 
     def take(self, *columns: int) -> Tensor:
         call, start = self._call, self._offset
@@ -26,8 +33,10 @@ class _Weights:
         ordered = call.emit("Gather", gates, _GATE_ORDER, axis=1)
         return call.emit("Reshape", ordered, [self._directions, 4 * self._hidden, *columns])
 
-    def take_bias(self) -> Tensor:
-        """ONNX wants an input and a recurrent bias, and MindSpore holds their sum."""
+    def take_bias(self, is_split: bool) -> Tensor:
+        """ONNX wants an input and a recurrent bias. Exports for a GPU have both, others a sum."""
+        if is_split:
+            return self._call.emit("Concat", self.take(), self.take(), axis=1)
         return self._call.emit("Pad", self.take(), [0, 0, 0, 4 * self._hidden])
 
 
@@ -54,10 +63,12 @@ def _lstm(call: Call) -> tuple[Tensor, ...]:
     directions = 2 if call.flag("bidirectional") else 1
     weights = _Weights(call, directions, hidden)
     widths = [call.integer("input_size")] + [directions * hidden] * (layers - 1)
-    matrices = [(weights.take(width), weights.take(hidden)) for width in widths]
+    inputs = [weights.take(width) for width in widths]
+    matrices = [(matrix, weights.take(hidden)) for matrix in inputs]
+    is_split = layers == directions == 1 and weights.left == 8 * hidden
     x, states = call.x, []
     for layer, pair in enumerate(matrices):
-        bias = weights.take_bias() if call.flag("has_bias") else None
+        bias = weights.take_bias(is_split) if call.flag("has_bias") else None
         initial = [_initial_state(call, name, layer, directions) for name in ("h", "c")]
         direction = "bidirectional" if directions == 2 else "forward"
         y, *state = call.emit_several(
@@ -65,6 +76,8 @@ def _lstm(call: Call) -> tuple[Tensor, ...]:
         )
         x = _side_by_side(call, y, directions)
         states.append(state)
+    if weights.left:
+        raise Unsupported("with weights in an unknown layout")
     return x, *(call.emit("Concat", *each, axis=0) for each in zip(*states, strict=True))
 
 

@@ -5,20 +5,21 @@ from functools import partial
 from onnx import TensorProto
 
 from shapeserve.formats.mindir.call import Call, Operator
-from shapeserve.formats.mindir.values import Tensor, Unsupported
+from shapeserve.formats.mindir.values import WIDER, Tensor, Unsupported
 
 
 def _reduce(operator: str, call: Call) -> Tensor:
     """No axes means all of them."""
-    axes = call.integers("axis", ())
-    x = call.tensor("x", call.result.dtype)
+    axes, dtype = call.integers("axis", ()), call.result.dtype
     if not axes and call.flag("skip_mode"):
-        return x
-    return call.emit(operator, x, axes or None, keepdims=call.flag("keep_dims"))
+        return call.x
+    x = call.to_tensor(call.tensor("x", dtype), WIDER.get(dtype))
+    reduced = call.emit(operator, x, axes or None, keepdims=call.flag("keep_dims"))
+    return call.emit("Cast", reduced, to=dtype) if dtype in WIDER else reduced
 
 
 def _position(operator: str, call: Call) -> Tensor:
-    x = call.x
+    x = call.tensor("x", WIDER.get(call.x.dtype))
     if call.get("axis") is None:
         x = call.emit("Reshape", x, [1] * (x.rank - 1) + [-1] if call.flag("keep_dims") else [-1])
     found = call.emit(operator, x, axis=call.integer("axis", -1), keepdims=call.flag("keep_dims"))

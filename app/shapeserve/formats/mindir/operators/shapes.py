@@ -6,6 +6,7 @@ from functools import partial
 from onnx import TensorProto
 
 from shapeserve.formats.mindir.call import Call, Operator
+from shapeserve.formats.mindir.operators.slicing import FIRST
 from shapeserve.formats.mindir.values import Tensor, Unsupported, Value
 
 _INT64 = TensorProto.INT64
@@ -16,8 +17,8 @@ def _shape(call: Call) -> Value:
     shape = call.emit("Shape", call.x)
     if call.x.shape is None or isinstance(call.declared, Tensor):
         return replace(shape, dtype=_INT64, shape=(-1,))
-    axes = range(call.x.rank)
-    return tuple(call.emit("Gather", shape, call.scalar(axis, _INT64)) for axis in axes)
+    dims = (call.emit("Gather", shape, call.scalar(axis, _INT64)) for axis in range(call.x.rank))
+    return tuple(replace(dim, dtype=_INT64, shape=()) for dim in dims)
 
 
 def _reshape(call: Call) -> Tensor:
@@ -42,10 +43,7 @@ def _squeeze(call: Call) -> Tensor:
     axes = [axis % x.rank for axis in axes] or [at for at, dim in enumerate(x.dims) if dim == 1]
     if call.result.shape is not None:  # MindSpore passes over a named axis that is longer than 1
         axes = [axis for axis in axes if x.dims[axis] in (1, -1)]
-    if not axes:
-        return call.emit("Identity", x)
-    shape = tuple(dim for at, dim in enumerate(x.dims) if at not in axes)
-    return replace(call.emit("Squeeze", x, axes), shape=shape)
+    return call.emit("Squeeze", x, axes) if axes else call.emit("Identity", x)
 
 
 def _unsqueeze(call: Call) -> Tensor:
@@ -131,9 +129,15 @@ def _pad(call: Call) -> Tensor:
 
 
 def _mirror_pad(call: Call) -> Tensor:
-    call.choice("mode", ("reflect",))
-    pairs = call.integers("paddings")
-    return call.emit("Pad", call.x, pairs[::2] + pairs[1::2], mode="reflect")
+    x, pairs = call.x, call.integers("paddings")
+    if call.choice("mode", ("reflect", "symmetric")) == "reflect":
+        return call.emit("Pad", x, pairs[::2] + pairs[1::2], mode="reflect")
+    # ONNX has no mode that repeats the edge in the mirror image.
+    for axis, (before, after) in enumerate(zip(pairs[::2], pairs[1::2], strict=True)):
+        head = [call.emit("Slice", x, [before - 1], [FIRST], [axis], [-1])] if before else []
+        tail = [call.emit("Slice", x, [-1], [-1 - after], [axis], [-1])] if after else []
+        x = call.emit("Concat", *head, x, *tail, axis=axis) if before or after else x
+    return x
 
 
 def _pad_from_last_axis(call: Call) -> Tensor:
@@ -151,7 +155,9 @@ def _moving(names: str, operator: Operator) -> dict[str, Operator]:
 
 
 OPERATORS = {
-    **_moving("Identity StopGradient TensorMove", Operator(lambda c: c.emit("Identity", c.x))),
+    **_moving(
+        "Contiguous Identity StopGradient TensorMove", Operator(lambda c: c.emit("Identity", c.x))
+    ),
     **_moving("Reshape View", Operator(_reshape, "x shape")),
     **_moving("Flatten", Operator(lambda call: call.emit("Flatten", call.x))),
     **_moving("FlattenExt", Operator(_flatten_range, "x start_dim end_dim")),
@@ -162,6 +168,7 @@ OPERATORS = {
     **_moving("Tile", Operator(_tile, "x dims")),
     **_moving("BroadcastTo BroadcastToView", Operator(_broadcast, "x shape")),
     **dict.fromkeys(("Shape", "TensorShape"), Operator(_shape)),
+    "Rank": Operator(lambda call: call.x.rank),
     "TensorToScalar": Operator(_to_scalar),
     "Concat": Operator(_concat, "x axis"),
     **dict.fromkeys(("Stack", "StackExt"), Operator(_stack, "x axis")),

@@ -37,11 +37,9 @@ def _entries(call: Call, name: str, count: int) -> tuple[Value, ...]:
 
 
 def _cut(call: Call, start: Value, end: Value, axis: int, step: int) -> list[_Cut]:
-    """None is an open end. Static exports spell `:` as 0 to the exported size, and mean no cut."""
-    shape = call.x.shape
-    if step > 0 and shape is not None and end == shape[axis] != -1:
-        end = None
-    if step == 1 and start in (0, None) and end is None:
+    """None is an open end. Static exports can spell `:` as 0 to the exported size."""
+    size = -1 if call.x.shape is None else call.x.shape[axis]
+    if step == 1 and start in (0, None) and (end is None or end == size != -1):
         return []
     start = (0 if step > 0 else LAST) if start is None else start
     end = (LAST if step > 0 else FIRST) if end is None else end
@@ -98,6 +96,14 @@ def _reverse(call: Call) -> Tensor:
     return _slice(call, call.x, [_Cut(LAST, FIRST, axis, -1) for axis in call.integers("axis")])
 
 
+def _reverse_sequence(call: Call) -> Tensor:
+    time, batch = call.integer("seq_dim"), call.integer("batch_dim", 0)
+    if {time, batch} != {0, 1}:
+        raise Unsupported("on other than the first two axes")
+    lengths = call.tensor("lengths", _INT64)
+    return call.emit("ReverseSequence", call.x, lengths, time_axis=time, batch_axis=batch)
+
+
 def _parts(call: Call) -> int:
     """By the results that the file lists, so that no mere number drives an allocation."""
     if not isinstance(call.declared, tuple) or not call.declared:
@@ -143,8 +149,10 @@ OPERATORS = {
     "StridedSlice": Operator(_strided_slice, f"x begin end strides {_MASKS}", keeps_fill=True),
     "Slice": Operator(_slice_by_size, "x begin size", keeps_fill=True),
     "ReverseV2": Operator(_reverse, "x axis", keeps_fill=True),
+    "ReverseSequence": Operator(_reverse_sequence, "x lengths seq_dim batch_dim"),
     "Split": Operator(_split, "x axis"),
     "SplitWithSize": Operator(_split_by_sizes, "x sizes axis"),
+    "GatherNd": Operator(lambda c: c.emit("GatherND", c.x, c.tensor("at", _INT64)), "x at"),
     "Unstack": Operator(_unstack, "x axis"),
     "Gather": Operator(_gather, "x indices axis batch_dims"),
     "GatherD": Operator(_gather_elements, "x dim index"),

@@ -5,6 +5,8 @@ from onnx import TensorProto
 from shapeserve.formats.mindir.call import Call, Operator
 from shapeserve.formats.mindir.values import Tensor, Unsupported, Value
 
+_MAX_ITEMS = 4096  # a tuple that is joined to itself doubles with each node
+
 
 def _item(call: Call) -> Value:
     items = call.inputs[0]
@@ -17,10 +19,27 @@ def _item(call: Call) -> Value:
     return items[index]
 
 
+def _tuple(call: Call, position: int = 0) -> tuple[Value, ...]:
+    items = call.inputs[position]
+    if not isinstance(items, tuple) or len(items) > _MAX_ITEMS:
+        raise Unsupported("of a tuple whose length is dynamic or huge")
+    return items
+
+
+def _part(call: Call) -> Value:
+    return _tuple(call)[call.integer("start") : call.integer("stop") : call.integer("step")]
+
+
 OPERATORS = {
+    "sequence_len": Operator(lambda call: len(_tuple(call))),
+    "SequenceAdd": Operator(lambda call: _tuple(call, 0) + _tuple(call, 1)),
+    "SequenceSlice": Operator(_part, "items start stop step"),
+    **dict.fromkeys(("ListToTuple", "TupleToList"), Operator(_tuple)),
     **dict.fromkeys(("Depend", "Load"), Operator(lambda call: call.inputs[0])),
     **dict.fromkeys(("Print", "UpdateState"), Operator(lambda call: None)),
-    **dict.fromkeys(("MakeTuple", "make_list"), Operator(lambda call: tuple(call.inputs))),
+    **dict.fromkeys(
+        ("MakeTuple", "RealMakeTuple", "make_list"), Operator(lambda call: tuple(call.inputs))
+    ),
     **dict.fromkeys(
         ("RealTupleGetItem", "TupleGetItem", "list_getitem"), Operator(_item, "items index")
     ),
