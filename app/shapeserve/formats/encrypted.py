@@ -179,5 +179,5 @@ def _seal_gcm(plaintext: memoryview, key: bytes, iv: bytes) -> _Block:
 def _seal_cbc(plaintext: memoryview, key: bytes, iv: bytes) -> _Block:
     cipher = Cipher(algorithms.AES(key), modes.CBC(iv)).encryptor()
     padder = padding.PKCS7(8 * _AES_BYTES).padder()
-    padded = padder.update(plaintext) + padder.finalize()
+    padded = padder.update(bytes(plaintext)) + padder.finalize()
     return _Block(b"", iv, memoryview(cipher.update(padded) + cipher.finalize()))

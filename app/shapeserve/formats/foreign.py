@@ -1,9 +1,6 @@
 """Recognise files that are not loadable models, to say what they are and what to do."""
 
-from typing import Any
-
-from google.protobuf import empty_pb2, unknown_fields
-from google.protobuf.message import DecodeError
+import re
 
 _EXPORT_AGAIN = "export the network again with mindspore.export(..., file_format='MINDIR')"
 _USE_ORIGINAL = "load the MindIR or ONNX file that it was converted from"
@@ -28,11 +25,16 @@ _BY_START = {
     (b"<",): "this is a web page, as a failed download leaves behind; download the model again",
 }
 
-_VARINT, _SIZED = 0, 2  # protobuf's wire types
-# AIR has no magic. It is a protobuf with a name, two versions, graphs and attributes.
-_AIR_GRAPH = (7, _SIZED)
-_AIR_FIELDS = {(1, _SIZED), (2, _VARINT), (3, _SIZED), _AIR_GRAPH, (11, _SIZED)}
-_AIR_OPERATOR = (6, _SIZED)
+# AIR has no magic. It is a protobuf that starts with these fields.
+_AIR_START = re.compile(
+    rb"""
+    (\x0a.[ -~]{0,127})?                    # the model's name
+    (\x10[\x80-\xff]{0,4}[\x00-\x7f])?      # a version number
+    (\x1a.[ -~]{0,127})?                    # a version in words
+    \x3a[\x80-\xff]{1,4}[\x01-\x7f]\x0a     # a graph's length, and the start of its name
+    """,
+    re.DOTALL | re.VERBOSE,
+)
 
 
 def describe_foreign(data: bytes) -> str | None:
@@ -43,21 +45,4 @@ def describe_foreign(data: bytes) -> str | None:
     for starts, sentence in _BY_START.items():
         if data.startswith(starts):
             return sentence
-    return ADVICE[".air"] if _is_air(data) else None
-
-
-def _is_air(data: bytes) -> bool:
-    try:
-        fields = _fields(data)
-        kinds = [(field.field_number, field.wire_type) for field in fields]
-        if _AIR_GRAPH not in kinds or not _AIR_FIELDS.issuperset(kinds):
-            return False
-        graph = _fields(fields[kinds.index(_AIR_GRAPH)].data)
-    except DecodeError:
-        return False
-    return any((field.field_number, field.wire_type) == _AIR_OPERATOR for field in graph)
-
-
-def _fields(data: bytes) -> list[Any]:
-    fields: Any = unknown_fields.UnknownFieldSet(empty_pb2.Empty.FromString(data))
-    return list(fields)
+    return ADVICE[".air"] if _AIR_START.match(data) else None
