@@ -1,0 +1,18 @@
+"""Ascend single-operator descriptions: JSON files that list operators, each of them a model."""
+
+from typing import TYPE_CHECKING
+
+from shapeserve.formats.operators.document import entry_names, find_entry, is_description
+
+if TYPE_CHECKING:
+    import onnx
+
+__all__ = ["compile_entry", "entry_names", "is_description"]
+
+
+def compile_entry(data: bytes, name: str | None = None) -> "onnx.ModelProto":
+    """The operator of that name as an ONNX model; with no name, the file's only operator."""
+    # Every start-up sniffs files, and few go on to compile one.
+    from shapeserve.formats.operators.compiler import compile_operator
+
+    return compile_operator(find_entry(data, name))

@@ -1,0 +1,152 @@
+"""Write ONNX nodes as expressions. Casts around missing kernels are added here, once."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any, TypeAlias
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from shapeserve.formats.operators.kernels import INT64, common_dtype, kernel_dtype
+from shapeserve.tensors.dtypes import BOOL, Array, DType, parse_dtype
+from shapeserve.tensors.shapes import Shape
+
+_COMPARISONS = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
+_COUNTS = {"Shape", "Size", "NonZero", "ArgMax", "ArgMin"}
+# Index arithmetic on constants is done here, so that shape inference sees its result.
+_MAX_FOLDED = 64
+_FOLDS: dict[str, Callable[..., Any]] = {
+    "Add": np.add,
+    "Sub": np.subtract,
+    "Less": np.less,
+    "Equal": np.equal,
+    "Where": np.where,
+    "Gather": np.take,
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """A tensor in the graph. Its shape is known only for inputs and constants."""
+
+    name: str
+    dtype: DType
+    shape: Shape = field(default=Shape(None))
+    constant: Array | None = None
+
+    @property
+    def rank(self) -> int | None:
+        return None if self.shape.dims is None else len(self.shape.dims)
+
+
+# A plain number takes the dtype of the operands beside it.
+Term: TypeAlias = Value | float
+Indices: TypeAlias = Value | Sequence[int] | int
+
+
+def onnx_type(dtype: DType) -> int:
+    return helper.np_dtype_to_tensor_dtype(dtype.numpy)
+
+
+class Builder:
+    def __init__(self, label: str, taken: Collection[str]) -> None:
+        """Nodes are named after `label`; `taken` are the names of the user's tensors."""
+        self.nodes: list[onnx.NodeProto] = []
+        self.initializers: dict[str, onnx.TensorProto] = {}
+        self._label = label
+        self._names = (name for n in count() if (name := f"{label}:{n}") not in taken)
+
+    def constant(self, values: object, dtype: DType = INT64) -> Value:
+        with np.errstate(all="ignore"):
+            array = np.asarray(values).astype(dtype.numpy)
+        return Value(next(self._names), dtype, Shape.of(array.shape), array)
+
+    def cast(self, value: Value, dtype: DType) -> Value:
+        if value.dtype is dtype:
+            return value
+        if value.constant is not None and dtype is INT64 and value.dtype.kind == "int":
+            return self.constant(value.constant)
+        [made] = self.node("Cast", [value], [dtype], to=onnx_type(dtype))
+        return Value(made.name, dtype, value.shape)
+
+    def op(self, kind: str, *terms: Term, args: Sequence[Indices] = (), **attributes: Any) -> Value:
+        """One node over `terms`, which share a dtype, followed by the int64 inputs `args`.
+
+        The result may be wider than the terms: it is narrowed when it becomes an output.
+        """
+        values, dtype = self._unify(kind, terms)
+        result = BOOL if kind in _COMPARISONS else INT64 if kind in _COUNTS else values[0].dtype
+        inputs = [*values, *(a if isinstance(a, Value) else self.constant(a) for a in args)]
+        [made] = self.node(kind, inputs, [result], **attributes)
+        return made if kind in _COUNTS else self._resign(made, dtype)
+
+    def where(self, condition: Value, then: Term, otherwise: Term) -> Value:
+        values, dtype = self._unify("Where", (then, otherwise))
+        [made] = self.node("Where", [condition, *values], [values[0].dtype])
+        return self._resign(made, dtype)
+
+    def reshape(self, value: Value, shape: Indices) -> Value:
+        return self.op("Reshape", value, args=[shape], allowzero=1)
+
+    def shape_of(self, value: Value, **span: Any) -> Value:
+        return self.op("Shape", value, **span)
+
+    def rank_of(self, value: Value) -> Value:
+        """As a vector of one element."""
+        if value.rank is not None:
+            return self.constant([value.rank])
+        return self.shape_of(self.shape_of(value))
+
+    def append_axes(self, value: Value, number: Value) -> Value:
+        """`value` with that many more axes of size 1, so that it broadcasts from the left."""
+        if number.constant is not None:
+            axes = range(-number.constant.item(), 0)
+            return self.op("Unsqueeze", value, args=[axes]) if axes else value
+        ones = self.op("Expand", self.constant(1), args=[self.op("Max", number, 0)])
+        return self.reshape(value, self.op("Concat", self.shape_of(value), ones, axis=0))
+
+    def node(
+        self, kind: str, inputs: Sequence[Value], results: Sequence[DType], **attributes: Any
+    ) -> list[Value]:
+        """One node exactly as given."""
+        if not attributes and (folded := self._fold(kind, inputs)):
+            return [folded]
+        for value in inputs:
+            if value.constant is not None and value.name not in self.initializers:
+                self.initializers[value.name] = numpy_helper.from_array(value.constant, value.name)
+        outputs = [Value(next(self._names), dtype) for dtype in results]
+        reads, writes = ([value.name for value in values] for values in (inputs, outputs))
+        label = f"{self._label}/{len(self.nodes)}"
+        self.nodes.append(helper.make_node(kind, reads, writes, name=label, **attributes))
+        return outputs
+
+    def _unify(self, kind: str, terms: Sequence[Term]) -> tuple[list[Value], DType]:
+        dtype = common_dtype([term.dtype for term in terms if isinstance(term, Value)] or [INT64])
+        kernel = kernel_dtype(kind, dtype)
+        return [
+            self.cast(term, kernel) if isinstance(term, Value) else self.constant(term, kernel)
+            for term in terms
+        ], dtype
+
+    def _resign(self, value: Value, operands: DType) -> Value:
+        """uint64 may pass through a node as int64, but must not stay so."""
+        is_borrowed = operands.name == "uint64" and value.dtype is INT64
+        return self.cast(value, operands) if is_borrowed else value
+
+    def _fold(self, kind: str, inputs: Sequence[Value]) -> Value | None:
+        arrays = [
+            value.constant
+            for value in inputs
+            if value.constant is not None and value.dtype in (INT64, BOOL)
+        ]
+        if kind not in _FOLDS or len(arrays) < len(inputs):
+            return None
+        if any(array.ndim > 1 or array.size > _MAX_FOLDED for array in arrays):
+            return None
+        try:
+            result = np.asarray(_FOLDS[kind](*arrays))
+        except (ValueError, IndexError):
+            return None  # the node is written after all, and refused under its own name
+        return self.constant(result, parse_dtype(result.dtype))

@@ -1,0 +1,217 @@
+"""One entry of a description file, checked and in our own types."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from shapeserve.errors import InvalidModel, ShapeserveError, explain, quote
+from shapeserve.formats.operators.spellings import element_type, plain_format
+from shapeserve.tensors.convert import MAX_RANK
+from shapeserve.tensors.dtypes import Array, DType
+from shapeserve.tensors.shapes import Dim, Shape
+from shapeserve.tensors.signature import Port
+
+_UNKNOWN_RANK = -2
+_MAX_INT = 2**63 - 1
+_Size = Annotated[int, Field(le=_MAX_INT)]
+
+
+@dataclass(frozen=True)
+class Operand:
+    name: str
+    dtype: DType
+    shape: Shape
+    format: str
+    constant: Array | None
+
+
+@dataclass(frozen=True)
+class Description:
+    op: str
+    inputs: list[Operand | None]  # None is an optional input that is absent
+    outputs: list[Operand]
+    attributes: dict[str, object]
+
+
+class _Written(BaseModel):
+    model_config = ConfigDict(strict=True)
+
+
+class _Tensor(_Written):
+    shape: Annotated[list[_Size], Field(max_length=MAX_RANK)]
+    type: str
+    format: str = "ND"
+    shape_range: list[list[_Size]] | None = None
+    name: str | None = None
+    dynamic_input: str | None = None
+    is_const: Annotated[bool, Field(strict=False)] = False
+    const_value: Any = None
+
+
+class _Attribute(_Written):
+    name: str
+    value: Any
+    type: (
+        Literal[
+            "bool",
+            "int",
+            "float",
+            "string",
+            "data_type",
+            "list_bool",
+            "list_int",
+            "list_float",
+            "list_string",
+            "list_list_int",
+        ]
+        | None
+    ) = None
+
+
+class _Entry(_Written):
+    op: str
+    input_desc: list[Any]
+    output_desc: list[Any]
+    attr: list[Any] | None = None
+
+
+_W = TypeVar("_W", bound=_Written)
+
+
+@contextmanager
+def blaming(place: str) -> Iterator[None]:
+    """Say where a refusal arose."""
+    try:
+        yield
+    except ShapeserveError as error:
+        refusal = InvalidModel(f"{place}: {error}")
+        refusal.details = error.details
+        raise refusal from error
+
+
+def read_description(item: object) -> Description:
+    with blaming("operator description"):
+        entry = _validate(_Entry, item)
+    with blaming(f"operator {quote(entry.op)}"):
+        _refuse_look_alikes(entry)
+        inputs = _operands(entry.input_desc, "input")
+        outputs = [operand for operand in _operands(entry.output_desc, "output") if operand]
+        names = Counter(operand.name for operand in (*inputs, *outputs) if operand)
+        if repeated := [name for name, count in names.items() if count > 1]:
+            raise InvalidModel(f"two tensors are named {quote(repeated[0])}")
+        return Description(entry.op, inputs, outputs, _attributes(entry.attr or []))
+
+
+def _validate(model: type[_W], item: object) -> _W:
+    if not isinstance(item, dict):
+        raise InvalidModel(f"expected a JSON object, got {quote(item)}")
+    try:
+        return model.model_validate(item)
+    except ValidationError as error:
+        raise InvalidModel(explain(error)) from error
+
+
+def _refuse_look_alikes(entry: _Entry) -> None:
+    tensors = [item for item in (*entry.input_desc, *entry.output_desc) if isinstance(item, dict)]
+    if any(isinstance(item.get(key), list) for item in tensors for key in ("type", "format")):
+        has_shapes = any("shape" in item for item in tensors)
+        kind = "a test case definition" if has_shapes else "an operator prototype definition"
+        raise InvalidModel(
+            f"this is {kind}, not a single-operator description: it has lists of types or formats",
+            hint="give each tensor one 'type', one 'format' and a 'shape'",
+        )
+
+
+def _attributes(items: list[Any]) -> dict[str, object]:
+    attributes: dict[str, object] = {}
+    for index, item in enumerate(items):
+        with blaming(f"attr[{index}]"):
+            attribute = _validate(_Attribute, item)
+            if attributes.setdefault(attribute.name, attribute.value) is not attribute.value:
+                raise InvalidModel(f"{quote(attribute.name)} is given twice")
+    return attributes
+
+
+def _operands(items: list[Any], side: str) -> list[Operand | None]:
+    operands: list[Operand | None] = []
+    groups: Counter[str] = Counter()
+    for index, item in enumerate(items):
+        with blaming(f"{side}_desc[{index}]"):
+            tensor = _validate(_Tensor, item)
+            name = f"{side}_{index}"
+            if group := tensor.dynamic_input:
+                name = f"{group}{groups[group]}"
+                groups[group] += 1
+            if tensor.name and tensor.name != group:
+                name = tensor.name
+            operands.append(None if _is_absent(tensor, side) else _operand(tensor, name, side))
+    return operands
+
+
+def _is_absent(tensor: _Tensor, side: str) -> bool:
+    no_format = tensor.format.upper().removeprefix("FORMAT_") == "RESERVED"
+    no_type = tensor.type.upper().removeprefix("DT_") == "UNDEFINED"
+    if side == "output" and (no_format or no_type):
+        raise InvalidModel("an output cannot be absent (format RESERVED, type UNDEFINED)")
+    if no_format != no_type:
+        raise InvalidModel("an absent input needs both the format RESERVED and the type UNDEFINED")
+    return no_type
+
+
+def _operand(tensor: _Tensor, name: str, side: str) -> Operand:
+    if not name.isprintable():
+        raise InvalidModel(f"the name {quote(name)} holds a character that cannot be printed")
+    layout, dtype = plain_format(tensor.format), element_type(tensor.type)
+    shape = _shape(tensor.shape, tensor.shape_range or [])
+    constant = _constant(tensor, name, dtype) if tensor.is_const and side == "input" else None
+    return Operand(name, dtype, shape, layout, constant)
+
+
+def _shape(sizes: list[int], ranges: list[list[int]]) -> Shape:
+    if _UNKNOWN_RANK in sizes:
+        if len(sizes) > 1 or ranges:
+            raise InvalidModel("-2 means unknown rank, so it takes no other dim and no shape_range")
+        return Shape(None)
+    if min(sizes, default=0) < -1:
+        raise InvalidModel(f"{quote(min(sizes))} is not a size; write -1 for a free dim")
+    if math.prod(size for size in sizes if size > 0) > _MAX_INT:
+        raise InvalidModel(f"the shape {sizes} has more elements than any tensor can")
+    if ranges and len(ranges) != sizes.count(-1):
+        raise InvalidModel(
+            f"shape_range needs one [min, max] for each free dim: {sizes.count(-1)} for the shape "
+            f"{sizes}, got {len(ranges)}"
+        )
+    free = map(_range, ranges)
+    return Shape(tuple(next(free, Dim()) if size < 0 else Dim.fixed(size) for size in sizes))
+
+
+def _range(pair: list[int]) -> Dim:
+    if len(pair) != 2 or min(pair) < -1 or 0 <= pair[1] < pair[0]:
+        raise InvalidModel(
+            f"a shape_range is [min, max] with min <= max, or a max of -1; got {quote(pair)}"
+        )
+    low, high = pair
+    return Dim(max(low, 0), None if high < 0 else high)
+
+
+def _constant(tensor: _Tensor, name: str, dtype: DType) -> Array:
+    if tensor.const_value is None:
+        raise InvalidModel("is_const is set, but there is no const_value")
+    if min(tensor.shape, default=0) < 0:
+        raise InvalidModel(f"a constant needs a fixed shape, got {tensor.shape}")
+    with blaming("const_value"):
+        values: Array = Port(name, dtype, Shape(None)).convert(tensor.const_value)
+    if values.size != math.prod(tensor.shape):
+        raise InvalidModel(
+            f"const_value has {values.size} values, "
+            f"but the shape {tensor.shape} holds {math.prod(tensor.shape)}"
+        )
+    try:
+        return values.reshape(tensor.shape)
+    except ValueError as error:  # no elements, but dims that numpy cannot index
+        raise InvalidModel(f"the shape {tensor.shape} is too large for a constant") from error
