@@ -35,7 +35,7 @@ _KERNELS = {
 }
 _WIDER = [parse_dtype(name) for name in _WIDE.split()]
 # These give the same bits whether or not the top one is read as a sign.
-_SIGN_BLIND = {"Where", "Unique", "Einsum", "Neg", "ReduceSum", "ReduceProd", "CumSum"}
+_SIGN_BLIND = {"Where", "Unique", "Einsum", "Neg", "CumSum"}
 
 
 def common_dtype(dtypes: Sequence[DType]) -> DType:

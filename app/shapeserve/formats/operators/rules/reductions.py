@@ -1,10 +1,15 @@
 """Operators that sum, rank or search along axes."""
 
+from collections.abc import Callable
+from functools import partial, reduce
+
 from shapeserve.errors import InvalidModel
 from shapeserve.formats.operators.builder import Builder, Value
 from shapeserve.formats.operators.call import Call, Rule, checked_axis
 from shapeserve.formats.operators.kernels import INT64, kernel_dtype
 from shapeserve.tensors.dtypes import BOOL
+
+_PIECES = (2**42, 2**21)
 
 
 def reduction(kind: str, *, noop: bool = True) -> Rule:
@@ -21,10 +26,22 @@ def reduction(kind: str, *, noop: bool = True) -> Rule:
             axes = g.constant(sorted({axis % x.rank if x.rank else axis for axis in listed}))
         if axes.constant is None or x.rank is None:
             axes = g.where(g.op("Less", axes, 0), g.op("Add", axes, g.rank_of(x)), axes)
-        keepdims = call.flag("keep_dims")
-        return g.op(kind, x, args=[axes], keepdims=keepdims, noop_with_empty_axes=keeps_all)
+        options = {"keepdims": call.flag("keep_dims"), "noop_with_empty_axes": keeps_all}
+        apply = partial(g.op, kind, args=[axes], **options)
+        is_long_sum = kind == "ReduceSum" and x.dtype.name.endswith("int64")
+        return _sum_in_pieces(g, x, apply) if is_long_sum else apply(x)
 
     return rule
+
+
+def _sum_in_pieces(g: Builder, x: Value, add_up: Callable[[Value], Value]) -> Value:
+    """The engine adds integers as doubles, so give it a few bits of each at a time."""
+    rest, sums = g.cast(x, INT64), []
+    for unit in _PIECES:
+        piece = g.op("Div", rest, unit)
+        rest = g.op("Sub", rest, g.op("Mul", piece, unit))
+        sums.append(g.op("Mul", add_up(piece), unit))
+    return g.cast(reduce(partial(g.op, "Add"), sums, add_up(rest)), x.dtype)
 
 
 def cumsum(g: Builder, call: Call) -> Value:
@@ -66,6 +83,10 @@ def top_k(g: Builder, call: Call) -> list[Value]:
     if k.constant is not None and k.constant.item() < 0:
         raise InvalidModel(f"'k' cannot be negative, got {k.constant.item()}")
     axis, largest = call.axis("dim", -1, x.rank), call.flag("largest", True)
+    if k.constant is not None and k.constant.item() == 0:
+        # ONNX takes a k of 0 only at run time.
+        nothing = g.op("Slice", x, args=[[0], [0], [axis]])
+        return [nothing, g.cast(nothing, INT64)]
     x = g.cast(x, kernel_dtype("TopK", x.dtype))
     return g.node("TopK", [x, k], [x.dtype, INT64], axis=axis, largest=largest)
 
