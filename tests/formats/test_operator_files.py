@@ -210,6 +210,7 @@ REFUSALS = {
     "'offset_w' is not supported": entry("MatMulV2", [X, X, ABSENT, X], [X]),
     "'shape' is too long": entry("Reshape", [X, tensor([10**9], "int64")], [tensor([-2])]),
     "'strides' needs four positive": entry("Conv2D", [IMAGE] * 2, [IMAGE], strides=[1, 1, 0, 1]),
+    "'paddings' cannot be negative": entry("PadD", [X], [X], paddings=[[-7, 0], [0, 0]]),
     "'N' is 3, for 2": entry("AddN", [X, X], [X], N=3),
 }
 

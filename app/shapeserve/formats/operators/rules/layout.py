@@ -98,7 +98,7 @@ def _sizes(call: Call, name: str) -> Value:
 
 def pad(g: Builder, call: Call) -> Value:
     """From a pair for each axis to all the starts, then all the ends."""
-    pairs = call.vector("paddings")
+    pairs = _sizes(call, "paddings")
     if pairs.constant is None:
         columns = g.op("Transpose", g.op("Reshape", pairs, args=[[-1, 2]]), perm=[1, 0])
         pads = g.op("Reshape", columns, args=[[-1]])
