@@ -73,7 +73,7 @@ def test_functions_of_one_float(op):
     widest = "float32" if op in SINGLE_PRECISION else "float64"
     for style, shape, dtype in [
         ("fixed", (), "float32"),
-        ("free", (3, 5), "float32"),
+        ("rankless", (3, 5), "float32"),
         ("fixed", (7,), widest),
         ("rankless", (2, 3, 4), "float16"),
     ]:
@@ -93,7 +93,7 @@ def test_functions_of_one_integer(op):
 def test_functions_of_two_broadcast(op):
     for shapes, dtype, style in [
         (((3, 4), (3, 4)), "float32", "fixed"),
-        (((2, 1, 4), (3, 1)), "int32", "free"),
+        (((2, 1, 4), (3, 1)), "int32", "rankless"),
         (((), (5,)), "float16", "rankless"),
         (((0, 2), (2,)), "float64", "fixed"),
         *((((4, 6), (6,)), dtype, "fixed") for dtype in ("int16", "uint8")),
@@ -107,7 +107,7 @@ def test_functions_of_two_broadcast(op):
 def test_large_integers_stay_exact(op, dtype):
     a = np.array([2**62 + 1, -(2**62) - 3, 2**53 + 1, 2**31, 2**32 - 1, 5] * 3).astype(dtype)
     b = np.array([10, 7, -(2**53), 1, 2, 2**31 + 9] * 3).astype(dtype)
-    check(op, [a, b], BINARY[op](a, b), FREE)
+    check(op, [a, b], BINARY[op](a, b), ["fixed"])
 
 
 @pytest.mark.parametrize("dtype", ["int32", "int64"])

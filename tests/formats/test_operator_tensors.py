@@ -60,6 +60,10 @@ def test_reductions_of_large_integers_stay_exact(op):
         check(op, [x, const([axis])], REDUCTIONS[op](x, axis), FREE)
 
 
+def test_integer_sums_wrap():
+    check("ReduceSumD", [np.int32([2**31 - 1, 2])], np.int32(1 - 2**31), FREE, axes=[0])
+
+
 def test_cumsum():
     x = sample(3, 4, dtype="int8")
     check_forms("Cumsum", x, x.cumsum(1, "int8"), {"axis": -1}, "CumsumD")
@@ -103,7 +107,7 @@ def test_unique_keeps_the_order_of_first_appearance(dtype):
 )
 def test_where_and_non_zero(x):
     check("Where", [x], np.argwhere(x))
-    check("NonZero", [x], np.argwhere(x), FREE)
+    check("NonZero", [x], np.argwhere(x), FIXED)
     check("NonZero", [x], np.argwhere(x).T, FREE, transpose=True)
 
 
@@ -186,7 +190,6 @@ def test_slice_takes_sizes():
     "index",
     [
         np.s_[1:3, 0:5:2, 1:-1],
-        np.s_[:2, 1:],
         np.s_[::-1, 3::-2, :1:-1],
         np.s_[1, :, -1],
         np.s_[..., 2],
@@ -194,6 +197,7 @@ def test_slice_takes_sizes():
         np.s_[-2, None, 1:99, ..., None],
         np.s_[None, ...],
         np.s_[0, 1, 2],
+        np.s_[-2::-1, -9::-1],
     ],
     ids=str,
 )

@@ -29,6 +29,7 @@ def strided_slice(g: Builder, call: Call) -> Value:
     x = call["x"]
     if axes := _axes([item for item in items if item not in added], ellipsis):
         starts, ends, steps = _bounds(g, call, list(axes), shrunk)
+        ends = _stop_if_before_start(g, x, list(axes.values()), starts, ends, steps)
         x = g.op("Slice", x, args=[starts, ends, list(axes.values()), steps])
     if shrunk:
         x = g.op("Squeeze", x, args=[[axes[item] for item in sorted(shrunk)]])
@@ -76,6 +77,16 @@ def _bounds(g: Builder, call: Call, items: list[int], shrunk: set[int]) -> list[
         return [starts, ends, steps]
     following = g.where(g.op("Equal", begin, -1), _LAST, g.op("Add", begin, 1))
     return [starts, g.where(among(shrunk), following, ends), g.where(among(shrunk), 1, steps)]
+
+
+def _stop_if_before_start(
+    g: Builder, x: Value, axes: list[int], starts: Value, ends: Value, steps: Value
+) -> Value:
+    """Walking back from before an axis gives nothing, where ONNX would give the first element."""
+    if any(v.constant is not None and v.constant.min() >= 0 for v in (starts, steps)):
+        return ends
+    first = g.op("Neg", g.op("Gather", g.shape_of(x), args=[axes]))
+    return g.where(g.op("And", g.op("Less", steps, 0), g.op("Less", starts, first)), 0, ends)
 
 
 def gather(g: Builder, call: Call) -> Value:

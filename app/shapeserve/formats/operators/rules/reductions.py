@@ -28,14 +28,14 @@ def reduction(kind: str, *, noop: bool = True) -> Rule:
             axes = g.where(g.op("Less", axes, 0), g.op("Add", axes, g.rank_of(x)), axes)
         options = {"keepdims": call.flag("keep_dims"), "noop_with_empty_axes": keeps_all}
         apply = partial(g.op, kind, args=[axes], **options)
-        is_long_sum = kind == "ReduceSum" and x.dtype.name.endswith("int64")
+        is_long_sum = kind == "ReduceSum" and x.dtype.name.endswith(("int32", "int64"))
         return _sum_in_pieces(g, x, apply) if is_long_sum else apply(x)
 
     return rule
 
 
 def _sum_in_pieces(g: Builder, x: Value, add_up: Callable[[Value], Value]) -> Value:
-    """The engine adds integers as doubles, so give it a few bits of each at a time."""
+    """The engine adds integers as doubles, which round and saturate: give it few bits at once."""
     rest, sums = g.cast(x, INT64), []
     for unit in _PIECES:
         piece = g.op("Div", rest, unit)
