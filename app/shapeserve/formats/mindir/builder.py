@@ -1,0 +1,166 @@
+"""Collect ONNX nodes and constants, then keep those that the outputs need and name them."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from shapeserve.formats.mindir.inference import OPSET, declare, infer_shapes
+from shapeserve.formats.mindir.values import FLOATS, Tensor
+from shapeserve.tensors.dtypes import Array
+
+_IR_VERSION = 10
+_MAX_SHAPE_ELEMENTS = 64
+
+
+class _Names:
+    """Hands out each name once, and numbers the repeats."""
+
+    def __init__(self) -> None:
+        self._taken: set[str] = set()
+        self._repeats: Counter[str] = Counter()
+
+    def claim(self, wanted: str) -> str:
+        name = wanted
+        while not name or name in self._taken:
+            self._repeats[wanted] += 1
+            name = f"{wanted}_{self._repeats[wanted]}"
+        self._taken.add(name)
+        return name
+
+
+class GraphBuilder:
+    """Tensors go by serial numbers until `finish`, when it is known which ones remain."""
+
+    def __init__(self) -> None:
+        self.scope = ""  # the readable name of the MindIR node that is being converted
+        self._scope_start = 0
+        self._scope_operands: list[Tensor] = []
+        self._count = 0
+        self._nodes: list[onnx.NodeProto] = []
+        self._inputs: list[tuple[str, Tensor]] = []
+        self._weights: dict[str, tuple[str, Array]] = {}
+        self._constants: dict[str, tuple[str, Array]] = {}
+
+    def enter(self, scope: str) -> None:
+        self.scope, self._scope_start, self._scope_operands = scope, len(self._nodes), []
+
+    def shapes_in_scope(self) -> dict[str, tuple[int, ...]]:
+        return infer_shapes(self._nodes[self._scope_start :], self._scope_operands)
+
+    def _serial(self) -> str:
+        self._count += 1
+        return str(self._count)
+
+    def input(self, name: str, declared: Tensor) -> Tensor:
+        tensor = Tensor(self._serial(), declared.dtype, declared.shape)
+        self._inputs.append((name, tensor))
+        return tensor
+
+    def weight(self, name: str, array: Array) -> Tensor:
+        tensor = Tensor(self._serial(), helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
+        self._weights[tensor.name] = name, array
+        return tensor
+
+    def constant(self, array: Array) -> Tensor:
+        dtype = helper.np_dtype_to_tensor_dtype(array.dtype)
+        fill = array.item(0) if array.size and (array == array.flat[0]).all() else None
+        if fill is not None and array.size > 1 and _is_data(array, dtype):
+            shape = self.constant(np.array(array.shape, np.int64))
+            [made] = self.node("Expand", [self.constant(np.array(array.flat[0])), shape])
+        elif array.dtype == np.float32 and not array.ndim:
+            # In an attribute, so that it is not mistaken for a weight.
+            [made] = self.node("Constant", [], value_float=array.item())
+        else:
+            made = Tensor(self._serial())
+            self._constants[made.name] = "constant", array
+        return Tensor(made.name, dtype, array.shape, array, fill)
+
+    def node(
+        self, operator: str, inputs: Sequence[Tensor | None], outputs: int = 1, **attributes: Any
+    ) -> tuple[Tensor, ...]:
+        results = [self._serial() for _ in range(outputs)]
+        names = [tensor.name if tensor else "" for tensor in inputs]
+        self._scope_operands += filter(None, inputs)
+        while names and not names[-1]:  # the engine takes a blank last input for a null one
+            names.pop()
+        self._nodes.append(helper.make_node(operator, names, results, self.scope, **attributes))
+        return tuple(map(Tensor, results))
+
+    def finish(self, results: Sequence[Tensor]) -> onnx.ModelProto:
+        outputs = self._own_nodes(results)
+        nodes, needed = _needed(self._nodes, outputs)
+        _name_nodes(nodes, outputs)
+        constants = {key: entry for key, entry in self._constants.items() if key in needed}
+        arrays = self._weights | constants
+        names = self._name_tensors(outputs, arrays, nodes)
+
+        model = onnx.ModelProto(ir_version=_IR_VERSION, opset_import=[OPSET])
+        model.producer_name, model.graph.name = "shapeserve", "mindir"
+        graph = model.graph
+        graph.input.extend(declare(names[t.name], t) for _, t in self._inputs)
+        graph.output.extend(declare(names[key], tensor) for key, tensor in outputs.items())
+        for node in nodes:
+            node.input[:] = [names[key] for key in node.input]
+            node.output[:] = [names[key] for key in node.output]
+        graph.node.extend(nodes)
+        for key, (_, array) in arrays.items():
+            graph.initializer.add().CopyFrom(numpy_helper.from_array(array, names[key]))
+        return model
+
+    def _own_nodes(self, results: Iterable[Tensor]) -> dict[str, Tensor]:
+        """An input, a weight or a repeated result needs a node, to have an output's name too."""
+        unclaimed = {name for node in self._nodes for name in node.output}
+        outputs = {}
+        for result in results:
+            key = (
+                result.name if result.name in unclaimed else self.node("Identity", [result])[0].name
+            )
+            unclaimed.discard(key)
+            outputs[key] = result
+        return outputs
+
+    def _name_tensors(
+        self,
+        outputs: Iterable[str],
+        arrays: dict[str, tuple[str, Array]],
+        nodes: Iterable[onnx.NodeProto],
+    ) -> dict[str, str]:
+        """In order of who has the better right to a name."""
+        wanted = {key: f"output_{index}" for index, key in enumerate(outputs)}
+        wanted |= {tensor.name: name for name, tensor in self._inputs}
+        wanted |= {key: name for key, (name, _) in arrays.items()}
+        for node in nodes:
+            for index, key in enumerate(node.output):
+                wanted.setdefault(key, f"{node.name}:{index}" if index else node.name)
+        names = _Names()
+        return {"": ""} | {key: names.claim(name) for key, name in wanted.items()}
+
+
+def _is_data(array: Array, dtype: int) -> bool:
+    """Shapes and axes stay spelt out, since other passes read them."""
+    return dtype in FLOATS or array.size > _MAX_SHAPE_ELEMENTS
+
+
+def _needed(
+    nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]
+) -> tuple[list[onnx.NodeProto], set[str]]:
+    needed, kept = set(outputs), []
+    for node in reversed(nodes):
+        if not needed.isdisjoint(node.output):
+            needed.update(node.input)
+            kept.append(node)
+    return kept[::-1], needed
+
+
+def _name_nodes(nodes: Sequence[onnx.NodeProto], outputs: dict[str, Tensor]) -> None:
+    """Of one MindIR node's parts, that which makes an output keeps the name, or else the last."""
+    names, seen = _Names(), set()
+    last_first = nodes[::-1]
+    for node in sorted(last_first, key=lambda node: outputs.keys().isdisjoint(node.output)):
+        scope = node.name
+        node.name = names.claim(f"{scope}/{node.op_type}" if scope in seen else scope)
+        seen.add(scope)
