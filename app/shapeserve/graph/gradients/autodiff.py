@@ -1,0 +1,121 @@
+"""The only door to onnx-ad: a graph with a loss goes in, one with its gradients comes out."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+from shapeserve.errors import InvalidModel, InvalidSettings, listing
+from shapeserve.graph.gradients.builder import Builder
+from shapeserve.graph.gradients.paths import reads, upstream
+from shapeserve.graph.gradients.rules import RULES, Site
+from shapeserve.graph.traverse import all_nodes, describe
+
+_PREFIX = "shapeserve/gradient/"
+_table_lock = threading.Lock()
+
+
+class _Blocked(Exception):
+    """A gradient cannot pass a node."""
+
+    def __init__(self, node: onnx.NodeProto, reason: str) -> None:
+        super().__init__(f"{describe(node)} {reason}")
+        self.node = node
+
+
+def require_autodiff() -> Any:
+    try:
+        return import_module("onnx_ad")
+    except ImportError as error:
+        raise InvalidSettings(
+            "training needs the 'train' extra, which is not installed",
+            hint="in a checkout, pip install '.[train]'",
+        ) from error
+
+
+def differentiate(
+    model: onnx.ModelProto, loss: str, weights: Sequence[str]
+) -> tuple[onnx.ModelProto, list[str]]:
+    """A model that also gives the gradients of `loss` in the inputs `weights`, and their names.
+
+    A gradient has its weight's elements, but maybe not its shape. The model's shapes should be
+    written down, as `fix_sizes` does.
+    """
+    library = require_autodiff()
+    try:
+        with _our_rules(model):
+            result = library.reverse(model, list(weights), [loss], prefix=_PREFIX, layout="onnx")
+    except _Blocked as error:
+        # A node that onnx-ad wrote itself, in expanding an operator, has no place in our graph.
+        before = upstream(model.graph, reads(error.node))
+        raise _refusal([w for w in weights if w in before] or weights, str(error)) from error
+    except Exception as error:  # it reports graphs that it cannot read in many ways
+        raise _refusal(weights, str(error)) from error
+
+    # onnx-ad carries any number of directions on a last axis. One constant one folds away.
+    graph = result.graph
+    graph.initializer.append(
+        numpy_helper.from_array(np.ones(1, np.float32), graph.input.pop().name)
+    )
+    gradients = graph.output[-len(weights) :]
+    for value in gradients:
+        value.type.tensor_type.ClearField("shape")
+    return result, [value.name for value in gradients]
+
+
+def _refusal(weights: Sequence[str], reason: str) -> InvalidModel:
+    return InvalidModel(
+        f"cannot train {listing(weights)}: {reason}",
+        hint="set `trainable` to weights that come later in the graph",
+        weights=list(weights),
+    )
+
+
+@contextmanager
+def _our_rules(model: onnx.ModelProto) -> Iterator[None]:
+    """onnx-ad has one table of rules for the process, so leave it as it was found."""
+    table = import_module("onnx_ad.rules").REVERSE
+    with _table_lock:
+        theirs = dict(table)
+        for operator in {node.op_type for node in all_nodes(model.graph)} | theirs.keys():
+            table[operator] = partial(_apply, theirs.get(operator))
+        try:
+            yield
+        finally:
+            table.clear()
+            table.update(theirs)
+
+
+def _apply(
+    theirs: Callable[..., Any] | None, context: Any, node: onnx.NodeProto, gradients: list[str]
+) -> Any:
+    if node.op_type in RULES:
+        shapes = [context.shapes.static(name) for name in (node.output[0], *node.input) if name]
+        if None not in shapes:
+            return _apply_ours(context, node, gradients[0], shapes)
+    if theirs is None:
+        raise _Blocked(node, "has no gradient")
+    try:
+        return theirs(context, node, gradients)
+    except require_autodiff().UnsupportedOperator as error:
+        raise _Blocked(node, f"has no gradient here ({error})") from error
+
+
+def _apply_ours(
+    context: Any, node: onnx.NodeProto, gradient: str, shapes: list[tuple[int, ...]]
+) -> list[str | None]:
+    """Our rules know nothing of the last axis, so take it off and put it back."""
+    b = Builder(context.b.name(f"{_PREFIX}rule"))
+    last = b.ints([-1])
+    plain = b.op("Squeeze", context.full(gradient, node.output[0]), last)
+    wanted = [context.asked_for(name) for name in node.input]
+    found = RULES[node.op_type](b, Site(node, shapes[1:], shapes[0], plain, wanted))
+    found = [name and b.op("Unsqueeze", name, last) for name in found]
+    context.b.nodes.extend(b.nodes)
+    return found

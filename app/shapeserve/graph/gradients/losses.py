@@ -1,0 +1,124 @@
+"""The nodes that turn a model's output and a label into one number."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from shapeserve.graph.gradients.builder import Builder
+from shapeserve.graph.gradients.sizes import Sizes
+from shapeserve.graph.traverse import all_graphs, attribute
+from shapeserve.graph.weights import weight_tensors
+
+# Models have tensors of their own called `label` and `loss`, so these wait until an export.
+LABEL, LOSS = "shapeserve/label", "shapeserve/loss"
+_VIEWS = {"Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"}
+
+
+class Head(NamedTuple):
+    """How an output is made from logits: perhaps an activation, then nodes that only rearrange."""
+
+    activation: onnx.NodeProto | None
+    views: list[onnx.NodeProto]
+    paired: bool = False  # a Sigmoid's p, given as [1 - p, p]
+
+    @property
+    def softmax_axis(self) -> int | None:
+        if self.activation is None or self.activation.op_type == "Sigmoid":
+            return None
+        moved = any(view.op_type not in ("Identity", "Cast") for view in self.views)
+        return None if moved else int(attribute(self.activation, "axis", -1))
+
+
+@dataclass(frozen=True)
+class Loss:
+    kind: str | None  # None takes the mean of `tensor` itself
+    tensor: str
+    class_axis: int = -1
+    # The tensor's axes that the label goes without: the classes, and those of size 1.
+    dropped_axes: tuple[int, ...] = ()
+
+    def label_sizes(self, sizes: Sizes) -> Sizes:
+        dropped = {axis % len(sizes) for axis in self.dropped_axes}
+        return tuple(size for axis, size in enumerate(sizes) if axis not in dropped)
+
+
+def find_head(model: onnx.ModelProto, output: str) -> Head:
+    producers = {name: node for node in model.graph.node for name in node.output}
+    views: list[onnx.NodeProto] = []
+    node = producers.get(output)
+    while node is not None and node.op_type in _VIEWS:
+        views.insert(0, node)
+        node = producers.get(node.input[0])
+    if node is not None and node.op_type in ("Softmax", "LogSoftmax", "Sigmoid"):
+        return Head(node, views)
+    if node is not None and node.op_type == "Concat" and len(node.input) == 2:
+        # scikit-learn's classifiers of two classes end so.
+        rest, sigmoid = (producers.get(name, onnx.NodeProto()) for name in node.input)
+        if (rest.op_type, sigmoid.op_type) == ("Sub", "Sigmoid") and rest.input[1] == node.input[1]:
+            one = weight_tensors(model).get(rest.input[0])
+            if one is not None and (numpy_helper.to_array(one) == 1).all():
+                return Head(sigmoid, views, paired=True)
+    return Head(None, [])
+
+
+def add_loss(model: onnx.ModelProto, loss: Loss, label_sizes: Sizes | None) -> None:
+    """Add the input `LABEL` if the loss takes one, and `LOSS` as the first output."""
+    graph, b = model.graph, Builder(LOSS)
+    b.op("ReduceMean", _terms(b, model, loss), keepdims=0, output=LOSS)
+    graph.node.extend(b.nodes)
+    graph.output.insert(0, helper.make_tensor_value_info(LOSS, TensorProto.FLOAT, []))
+    if loss.kind is not None:
+        dtype = TensorProto.INT64 if loss.kind == "cross_entropy" else TensorProto.FLOAT
+        graph.input.append(helper.make_tensor_value_info(LABEL, dtype, label_sizes))
+
+
+def publish_names(model: onnx.ModelProto, loss: Loss) -> None:
+    """Rename `LABEL` and `LOSS` to `label` and `loss`; the model's own get `model_` in front."""
+    graph = model.graph
+    if loss.tensor == "loss":
+        for repeated in [value for value in graph.output if value.name == "loss"]:
+            graph.output.remove(repeated)
+    names = {LOSS: "loss", "loss": "model_loss"}
+    if loss.kind is not None:
+        names |= {LABEL: "label", "label": "model_label"}
+    for inner in all_graphs(graph):
+        for value in (*inner.input, *inner.output, *inner.value_info):
+            value.name = names.get(value.name, value.name)
+        for tensor in inner.initializer:
+            tensor.name = names.get(tensor.name, tensor.name)
+        for node in inner.node:
+            node.input[:] = [names.get(name, name) for name in node.input]
+            node.output[:] = [names.get(name, name) for name in node.output]
+
+
+def _terms(b: Builder, model: onnx.ModelProto, loss: Loss) -> str:
+    if loss.kind is None:
+        return _single(b, loss.tensor)
+    if loss.kind == "mse":
+        error = b.op("Sub", _single(b, loss.tensor), LABEL)
+        return b.op("Mul", error, error)
+    logits = _single(b, _logits(b, find_head(model, loss.tensor), loss))
+    if loss.kind == "binary_cross_entropy":
+        return b.op("Sub", b.op("Softplus", logits), b.op("Mul", logits, LABEL))
+    index = b.op("Unsqueeze", LABEL, b.ints(loss.dropped_axes))
+    logs = b.op("LogSoftmax", logits, axis=loss.class_axis)
+    return b.op("Neg", b.op("GatherElements", logs, index, axis=loss.class_axis))
+
+
+def _logits(b: Builder, head: Head, loss: Loss) -> str:
+    """The activation's input, laid out as the output is. A probability may round to 0 or 1."""
+    if head.activation is None:
+        return loss.tensor
+    logits = head.activation.input[0]
+    if head.paired:
+        first = b.op("Mul", logits, b.number(0 if loss.kind == "cross_entropy" else -1, logits))
+        logits = b.op("Concat", first, logits, axis=-1)
+    for view in head.views:
+        logits = b.like(view, logits, *view.input[1:])
+    return logits
+
+
+def _single(b: Builder, tensor: str) -> str:
+    return b.op("Cast", tensor, to=TensorProto.FLOAT)

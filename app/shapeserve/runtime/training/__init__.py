@@ -1,0 +1,1 @@
+"""Fine-tuning: gradients run on the engine, and the optimiser in numpy."""

@@ -1,0 +1,131 @@
+"""Any batch size on any export: whole where the graph allows it, else in exported-size parts."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+import onnx
+
+from shapeserve.errors import InferenceFailed, ShapeMismatch
+from shapeserve.graph.gradients.static_batch import exported_batch, reopen_batch
+from shapeserve.runtime.training.labels import fit_label
+from shapeserve.runtime.training.objective import Objective, Outcome, Task
+from shapeserve.tensors.dtypes import Array, parse_dtype
+from shapeserve.tensors.samples import random_array
+from shapeserve.tensors.signature import Feeds, Value
+
+_PROBE_PARTS = 3
+_TOLERANCE = 1e-4
+
+
+class Batches:
+    def __init__(self, model: onnx.ModelProto, task: Task) -> None:
+        self._exported = Objective(model, task)
+        self._model = model
+        self._task = task
+        inputs = {value.name for value in model.graph.input} - task.weights.keys()
+        self._rows, self._batched = exported_batch(model, inputs)
+        self._reopens: bool | None = None
+
+    def run(self, inputs: Feeds, label: Array | None, *, train: bool) -> Outcome:
+        rows = self._count_rows(inputs)
+        if rows == self._rows:
+            return self._exported.run(inputs, label, train=train)
+        if self._reopens is None:
+            self._reopens = self._probe(inputs)
+        if self._reopens:
+            return self._reopened.run(inputs, label, train=train)
+        if train and self._task.batch_statistics:
+            raise ShapeMismatch(
+                f"the file fixes the batch at {self._rows}, so the statistics of a batch of "
+                f"{rows} cannot be measured",
+                hint="export the model with a dynamic batch, or leave update_batch_norm off",
+            )
+        return self._run_in_parts(inputs, label, rows, train)
+
+    def rehearse(self, inputs: Feeds) -> None:
+        """Run forward, which tells whether the inputs suit, and then backward."""
+        inputs = inputs | {
+            name: np.resize(inputs[name], (self._rows, *inputs[name].shape[1:]))
+            for name in self._batched
+        }
+        label = self._exported.blank_label(inputs)
+        self._exported.run(inputs, label, train=False)
+        # One row has no variance, and frozen statistics block no other gradients.
+        frozen = replace(self._task, batch_statistics=False)
+        Objective(self._model, frozen).run(inputs, label, train=True)
+
+    @cached_property
+    def _reopened(self) -> Objective:
+        return Objective(reopen_batch(self._model, self._rows), self._task)
+
+    def _count_rows(self, inputs: Feeds) -> int:
+        counts = {name: len(inputs[name]) for name in self._batched}
+        if len(set(counts.values())) > 1:
+            raise ShapeMismatch(f"the inputs must have equally many rows, got {counts}")
+        return next(iter(counts.values()), 0)
+
+    def _probe(self, inputs: Feeds) -> bool:
+        """Whether the reopened graph answers as the file does. The right shape proves nothing."""
+        rng, rows = np.random.default_rng(0), _PROBE_PARTS * self._rows
+        sample = inputs | {
+            name: random_array(
+                parse_dtype(inputs[name].dtype), (rows, *inputs[name].shape[1:]), rng
+            )
+            for name in self._batched
+        }
+        try:
+            label = self._reopened.blank_label(sample)
+            whole = self._reopened.run(sample, label, train=False)
+            parts = self._run_in_parts(sample, label, rows, train=False)
+        except (ShapeMismatch, InferenceFailed):
+            return False
+        return _agree(whole.loss, parts.loss) and all(
+            _agree(whole.outputs[name], value) for name, value in parts.outputs.items()
+        )
+
+    def _run_in_parts(self, inputs: Feeds, label: Array | None, rows: int, train: bool) -> Outcome:
+        if label is not None and self._task.label is not None:
+            label = fit_label(label, (rows, *label.shape[1:]))
+            self._task.label.check_values(label)
+        totals: list[Array] = []
+        outputs = []
+        for part, share in _parts(rows, self._rows):
+            taken = inputs | {name: inputs[name][part] for name in self._batched}
+            outcome = self._exported.run(taken, None if label is None else label[part], train=train)
+            with np.errstate(all="ignore"):  # the trainer reports what is not finite
+                terms = [share * term for term in (outcome.loss, *outcome.gradients)]
+                totals = list(map(np.add, totals, terms)) if totals else terms
+            outputs.append(outcome.outputs)
+        joined = {name: _join([part[name] for part in outputs], rows) for name in outputs[0]}
+        return Outcome(np.asarray(totals[0]), joined, list(map(np.asarray, totals[1:])), [])
+
+
+def _parts(rows: int, size: int) -> Iterator[tuple[Array, float]]:
+    """Row numbers, `size` at a time, and each part's share of the mean."""
+    whole, left = rows - rows % size, rows % size
+    for start in range(0, whole, size):
+        yield np.arange(start, start + size), size / rows
+    if left:
+        # Repeating each of the last rows equally often fills the parts and keeps their mean.
+        filled = (whole + np.arange(math.lcm(left, size)) % left).reshape(-1, size)
+        for part in filled:
+            yield part, left / rows / len(filled)
+
+
+def _join(parts: list[Value], rows: int) -> Value:
+    if not isinstance(parts[0], np.ndarray):
+        return parts[0]
+    if parts[0].ndim == 0:
+        return np.asarray(np.mean(parts), parts[0].dtype)
+    return np.concatenate(parts)[:rows]
+
+
+def _agree(got: Value, expected: Value) -> bool:
+    if not isinstance(expected, np.ndarray) or got.shape != expected.shape:
+        return False
+    if expected.dtype.kind != "f":
+        return bool((got == expected).all())
+    return np.allclose(got, expected, rtol=0, atol=_TOLERANCE * np.abs(expected).max(initial=0))
