@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from shapeserve.graph.gradients import rules
+from shapeserve.graph.gradients import convolution
 from tests.support.graphs import floats, graph, oracle
 from tests.support.training import assert_same_weights, gradients, slope, trainer_for
 
@@ -135,7 +135,7 @@ def test_gradients_pass_through_the_statistics_of_a_batch(shape):
 def test_a_convolution_too_large_for_one_product_has_the_same_gradient(monkeypatch):
     model, feeds = layer(*LAYERS["conv, grouped"])
     whole = gradients(trainer_for(model, loss="mse"), feeds)
-    monkeypatch.setattr(rules, "_MAX_PATCH_ELEMENTS", 3500)
+    monkeypatch.setattr(convolution, "_MAX_PATCH_ELEMENTS", 3500)
 
     assert_same_weights(gradients(trainer_for(model, loss="mse"), feeds), whole)
 

@@ -12,12 +12,14 @@ import onnx
 from onnx import numpy_helper
 
 from shapeserve.errors import InvalidModel, InvalidSettings, listing
-from shapeserve.graph.gradients.builder import Builder
+from shapeserve.graph.gradients.builder import Builder, replace_nodes
 from shapeserve.graph.gradients.paths import reads, upstream
-from shapeserve.graph.gradients.rules import RULES, Site
+from shapeserve.graph.gradients.rules import RULES
+from shapeserve.graph.gradients.site import Site
 from shapeserve.graph.traverse import all_nodes, describe
 
 _PREFIX = "shapeserve/gradient/"
+_OURS = "shapeserve/rule"
 _table_lock = threading.Lock()
 
 
@@ -64,9 +66,26 @@ def differentiate(
         numpy_helper.from_array(np.ones(1, np.float32), graph.input.pop().name)
     )
     gradients = graph.output[-len(weights) :]
+    _skip_reshaping(graph, gradients)
+    # The engine runs even the nodes that no output needs, and the rules leave many.
+    needed = upstream(graph, [value.name for value in graph.output], reads)
+    replace_nodes(graph, [node for node in graph.node if not needed.isdisjoint(node.output)])
+    return result, [value.name for value in gradients]
+
+
+def _skip_reshaping(graph: onnx.GraphProto, gradients: Sequence[onnx.ValueInfoProto]) -> None:
+    """Take each gradient before its last changes of shape, which would copy it to an output."""
+    producers = {name: node for node in graph.node for name in node.output}
+    taken = {value.name for value in graph.output}
     for value in gradients:
         value.type.tensor_type.ClearField("shape")
-    return result, [value.name for value in gradients]
+        while (node := producers[value.name]).op_type in ("Identity", "Reshape", "Unsqueeze") or (
+            node.op_type == "Expand" and node.input[0].startswith(_OURS)  # ours are whole already
+        ):
+            if node.input[0] in taken or node.input[0] not in producers:
+                break
+            value.name = node.input[0]
+        taken.add(value.name)
 
 
 def _refusal(weights: Sequence[str], reason: str) -> InvalidModel:
@@ -97,8 +116,8 @@ def _apply(
 ) -> Any:
     if node.op_type in RULES:
         shapes = [context.shapes.static(name) for name in (node.output[0], *node.input) if name]
-        if None not in shapes:
-            return _apply_ours(context, node, gradients[0], shapes)
+        if None not in shapes and (found := _apply_ours(context, node, gradients[0], shapes)):
+            return found
     if theirs is None:
         raise _Blocked(node, "has no gradient")
     try:
@@ -111,11 +130,11 @@ def _apply_ours(
     context: Any, node: onnx.NodeProto, gradient: str, shapes: list[tuple[int, ...]]
 ) -> list[str | None]:
     """Our rules know nothing of the last axis, so take it off and put it back."""
-    b = Builder(context.b.name(f"{_PREFIX}rule"))
+    b = Builder(context.b.name(_OURS))
     last = b.ints([-1])
     plain = b.op("Squeeze", context.full(gradient, node.output[0]), last)
     wanted = [context.asked_for(name) for name in node.input]
     found = RULES[node.op_type](b, Site(node, shapes[1:], shapes[0], plain, wanted))
-    found = [name and b.op("Unsqueeze", name, last) for name in found]
+    found = [name and b.op("Unsqueeze", name, last) for name in found or ()]
     context.b.nodes.extend(b.nodes)
     return found

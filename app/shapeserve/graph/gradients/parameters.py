@@ -78,7 +78,7 @@ class Roles:
 
     def _uses(self, name: str) -> Iterator[Use]:
         for node, index in self._readers.get(name, ()):
-            if node.op_type in _VIEWS and index == 0:
+            if node.op_type == "Concat" or (node.op_type in _VIEWS and index == 0):
                 for output in node.output:
                     yield from self._uses(output)
             else:
@@ -89,7 +89,7 @@ class Roles:
         if not tensor.dims or 0 in tensor.dims or index in _SETTINGS.get(node.op_type, ()):
             return False
         if node.op_type in _LAYERS:
-            return True
+            return not self._pads_group_norm(node, tensor)
         if node.op_type not in _ARITHMETIC:
             return math.prod(tensor.dims) > 1
         other = node.input[1 - index]
@@ -102,6 +102,13 @@ class Roles:
         scales_data = node.op_type != "Add" and self._is_raw(other)
         return math.prod(tensor.dims) > 1 and not literal and not scales_data
 
+    def _pads_group_norm(self, node: onnx.NodeProto, tensor: TensorProto) -> bool:
+        """GroupNorm is exported as an InstanceNormalization of ones and zeros, between Reshapes."""
+        if node.op_type != "InstanceNormalization":
+            return False
+        around = [self._producers.get(node.input[0]), *(n for n, _ in self._readers[node.output[0]])]
+        return is_uniform(tensor) and all(n is not None and n.op_type == "Reshape" for n in around)
+
     def _is_weighted_sum(self, name: str) -> bool:
         node = self._producers.get(self._source(name))
         return (
@@ -111,13 +118,13 @@ class Roles:
         )
 
     def _is_raw(self, name: str) -> bool:
-        """Whether this is an input, at most shifted and scaled, or a table of integers."""
+        """Whether this is an input, at most shifted and scaled, a shape, or integers."""
         name = self._source(name)
         if (node := self._producers.get(name)) is None:
             return name in self._inputs or (
                 name in self._initializers and name not in self._weights
             )
-        return (
+        return node.op_type == "Shape" or (
             node.op_type in _ARITHMETIC
             and self._source(node.input[1]) in self._weights
             and self._is_raw(node.input[0])
@@ -127,6 +134,11 @@ class Roles:
         while (node := self._producers.get(name)) is not None and node.op_type in _VIEWS:
             name = node.input[0]
         return name
+
+
+def is_uniform(tensor: TensorProto) -> bool:
+    values = numpy_helper.to_array(tensor)
+    return bool(values.min() == values.max())
 
 
 def _is_mask(values: np.ndarray, operator: str) -> bool:

@@ -1,205 +1,87 @@
 """Our own gradient rules: for what onnx-ad lacks, gets wrong or computes slowly."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
-
-import numpy as np
-import onnx
+from collections.abc import Sequence
 
 from shapeserve.graph.gradients.builder import Builder, set_attributes
+from shapeserve.graph.gradients.convolution import average_pool, conv, conv_transpose
+from shapeserve.graph.gradients.site import Rule, Site, sum_by_channel, sum_to
 from shapeserve.graph.traverse import attribute
 
-Fixed = tuple[int, ...]
 
-# Patches take a kernel's area times the room of their image, so large batches go in parts.
-_MAX_PATCH_ELEMENTS = 1 << 23
-
-
-@dataclass(frozen=True)
-class Site:
-    """A node to differentiate, whose shapes are all known."""
-
-    node: onnx.NodeProto
-    inputs: list[Fixed]
-    output: Fixed
-    gradient: str  # of the loss in the node's output
-    wanted: list[bool]  # for each input
+def arithmetic(b: Builder, site: Site) -> list[str | None]:
+    """onnx-ad's extra axis makes the engine broadcast a scalar one element at a time."""
+    node, gradient = site.node, site.gradient
+    terms = [gradient, gradient]
+    if node.op_type == "Mul":
+        terms = [b.op("Mul", gradient, other) for other in reversed(node.input)]
+    elif node.op_type == "Div":
+        quotient = b.op("Div", gradient, node.input[1])
+        terms = [quotient, b.op("Mul", quotient, node.output[0])]
+    left, right = (sum_to(b, terms[side], site.output, site.inputs[side]) for side in (0, 1))
+    return [left, b.op("Neg", right) if node.op_type in ("Sub", "Div") else right]
 
 
-# Gives the gradient in each input that is wanted.
-Rule = Callable[[Builder, Site], list[str | None]]
-
-
-class _Window(NamedTuple):
-    """How a kernel slides over an image, along each spatial axis."""
-
-    image: Fixed
-    positions: Fixed
-    kernel: Fixed
-    strides: list[int]
-    dilations: list[int]
-    before: list[int]  # the padding
-
-    @property
-    def spans(self) -> list[int]:
-        return [(k - 1) * d + 1 for k, d in zip(self.kernel, self.dilations, strict=True)]
-
-    @property
-    def after(self) -> list[int]:
-        """How far the last position reaches past the image; negative if it stops short."""
-        axes = zip(self.positions, self.strides, self.spans, self.before, self.image, strict=True)
-        return [(n - 1) * stride + span - pad - size for n, stride, span, pad, size in axes]
-
-
-def _window(node: onnx.NodeProto, image: Fixed, positions: Fixed, kernel: Fixed) -> _Window:
-    rank = len(kernel)
-    steps = (attribute(node, name, [1] * rank) for name in ("strides", "dilations"))
-    window = _Window(image, positions, kernel, next(steps), next(steps), [0] * rank)
-    mode = attribute(node, "auto_pad", b"NOTSET")
-    if not mode.startswith(b"SAME") and attribute(node, "output_shape") is None:
-        return window._replace(before=attribute(node, "pads", [0] * rank)[:rank])
-    extra = attribute(node, "output_padding", [0] * rank)
-    totals = [max(reach + more, 0) for reach, more in zip(window.after, extra, strict=True)]
-    return window._replace(before=[(n + (mode != b"SAME_UPPER")) // 2 for n in totals])
-
-
-def conv(b: Builder, site: Site) -> list[str | None]:
-    node, (image, kernel, *_) = site.node, site.inputs
-    window = _window(node, image[2:], site.output[2:], kernel[2:])
-    x, weight = node.input[:2]
-    return [
-        _spread(b, site.gradient, weight, kernel, window, image[1] // kernel[1])
-        if site.wanted[0]
-        else None,
-        _kernel_gradient(b, x, site.gradient, image, kernel, window) if site.wanted[1] else None,
-        _bias_gradient(b, site),
-    ]
-
-
-def conv_transpose(b: Builder, site: Site) -> list[str | None]:
-    """It is a convolution's input gradient, so its input and output swap their parts."""
-    node, (image, kernel, *_) = site.node, site.inputs
-    window = _window(node, site.output[2:], image[2:], kernel[2:])
-    x, weight = node.input[:2]
-    found: list[str | None] = [None, None, _bias_gradient(b, site)]
-    if site.wanted[0]:
-        found[0] = b.op(
-            "Conv",
-            b.op("Pad", site.gradient, b.ints([0, 0, *window.before, 0, 0, *window.after])),
-            weight,
-            group=attribute(node, "group", 1),
-            strides=window.strides,
-            dilations=window.dilations,
-        )
-    if site.wanted[1]:
-        found[1] = _kernel_gradient(b, site.gradient, x, site.output, kernel, window)
-    return found
-
-
-def _bias_gradient(b: Builder, site: Site) -> str | None:
-    if not any(site.wanted[2:]):
+def batch_norm(b: Builder, site: Site) -> list[str | None] | None:
+    """With frozen statistics. Layers in training mode were written out before."""
+    if attribute(site.node, "training_mode"):
         return None
-    # The engine is quick at sums over leading or trailing axes, and slow at both at once.
-    per_row = b.op("ReduceSum", site.gradient, b.ints([0]), keepdims=0)
-    return b.op("ReduceSum", per_row, b.ints(range(1, len(site.output) - 1)), keepdims=0)
-
-
-def _spread(
-    b: Builder, gradient: str, weight: str, kernel: Fixed, window: _Window, groups: int
-) -> str:
-    """A convolution's gradient in its image."""
-    rank = len(window.kernel)
-    pads = [*window.before, *window.after]
-    mirrored = [span - 1 - pad for span, pad in zip(window.spans * 2, pads, strict=True)]
-    if max(window.strides) == 1 and min(mirrored) >= 0:
-        # Conv is faster than ConvTranspose, most of all with groups.
-        taps = math.prod(window.kernel)
-        split = b.reshape(weight, groups, -1, kernel[1], taps)
-        flipped = b.op("Gather", split, b.ints(reversed(range(taps))), axis=3)
-        swapped = b.op("Transpose", flipped, perm=[0, 2, 1, 3])
-        filters = b.reshape(swapped, groups * kernel[1], -1, *window.kernel)
-        return b.op(
-            "Conv", gradient, filters, group=groups, pads=mirrored, dilations=window.dilations
-        )
-    return b.op(
-        "ConvTranspose",
-        gradient,
-        weight,
-        group=groups,
-        strides=window.strides,
-        dilations=window.dilations,
-        pads=[max(pad, 0) for pad in pads],
-        output_padding=[max(-pad, 0) for pad in pads[rank:]],
+    x, scale = site.node.input[:2]
+    gain, _, mean, variance = (
+        b.reshape(b.op("CastLike", name, x), -1, *[1] * (len(site.output) - 2))
+        for name in site.node.input[1:]
     )
-
-
-def _kernel_gradient(
-    b: Builder, x: str, gradient: str, image: Fixed, kernel: Fixed, window: _Window
-) -> str:
-    """The output's gradient times the image's patches: one matrix product for each group."""
-    rows, channels = image[:2]
-    groups = channels // kernel[1]
-    pixels = _patch_pixels(window)
-    whole = np.array_equal(pixels, np.arange(math.prod(window.image)))
-    index = None if whole else b.constant(pixels)
-    part = max(_MAX_PATCH_ELEMENTS // (channels * pixels.size), 1)
-    products = []
-    for start in range(0, rows, part):
-        patches, slopes = (
-            _rows_last(b, tensor, range(start, min(start + part, rows)), rows, width)
-            for tensor, width in ((x, channels), (gradient, kernel[0]))
-        )
-        if index is not None:
-            bordered = b.op("Pad", patches, b.ints([0, 0, 0, 0, 1, 0]))
-            patches = b.op("Gather", bordered, index, axis=1)
-        patches = b.reshape(patches, groups, math.prod(kernel[1:]), -1)
-        slopes = b.reshape(slopes, groups, kernel[0] // groups, -1)
-        products.append(b.op("MatMul", slopes, b.op("Transpose", patches, perm=[0, 2, 1])))
-    return b.reshape(b.op("Sum", *products) if products[1:] else products[0], *kernel)
-
-
-def _rows_last(b: Builder, tensor: str, part: range, rows: int, channels: int) -> str:
-    """Some rows as [channels, pixels, rows], so that gathering a pixel copies a whole run."""
-    if len(part) < rows:
-        tensor = b.op("Slice", tensor, b.ints([part.start]), b.ints([part.stop]))
-    moved = b.op("Transpose", b.reshape(tensor, len(part), -1), perm=[1, 0])
-    return b.reshape(moved, channels, -1, len(part))
-
-
-def _patch_pixels(window: _Window) -> np.ndarray:
-    """The pixel under each tap at each position. Padding reads one past the last pixel."""
-    count = math.prod(window.image)
-    pads = [(pad, max(end, 0)) for pad, end in zip(window.before, window.after, strict=True)]
-    numbers = np.pad(np.arange(count).reshape(window.image), pads, constant_values=count)
-    taps = [
-        numbers[
-            tuple(
-                slice(at * dilation, at * dilation + (n - 1) * stride + 1, stride)
-                for at, dilation, n, stride in zip(
-                    tap, window.dilations, window.positions, window.strides, strict=True
-                )
-            )
-        ]
-        for tap in np.ndindex(window.kernel)
+    epsilon = b.number(attribute(site.node, "epsilon", 1e-5), x)
+    deviation = b.op("Sqrt", b.op("Add", variance, epsilon))
+    moment = sum_by_channel(b, b.op("Mul", site.gradient, b.op("Sub", x, mean)), site.output)
+    return [
+        b.op("Mul", site.gradient, b.op("Div", gain, deviation)),
+        b.op("CastLike", b.op("Div", moment, b.reshape(deviation, -1)), scale),
+        b.op("CastLike", sum_by_channel(b, site.gradient, site.output), scale),
     ]
-    return np.stack(taps).ravel().astype(np.int32)
 
 
-def average_pool(b: Builder, site: Site) -> list[str | None]:
-    """As a convolution with ones, which also covers `auto_pad` and `ceil_mode`."""
-    node, [image] = site.node, site.inputs
-    window = _window(node, image[2:], site.output[2:], tuple(attribute(node, "kernel_shape")))
-    kernel = (1, 1, *window.kernel)
-    ones = b.op("CastLike", b.constant(np.ones(kernel, np.float32)), site.gradient)
-    blank = b.op("CastLike", b.constant(np.ones((1, 1, *window.image), np.float32)), site.gradient)
-    # Pooling ones gives the pixels in each window over its divisor, however the node counts.
-    inside = _patch_pixels(window).reshape(-1, *window.positions) < math.prod(window.image)
-    pixels = b.op("CastLike", b.constant(np.maximum(inside.sum(axis=0), 1)), site.gradient)
-    shares = b.op("Mul", site.gradient, b.op("Div", b.like(node, blank), pixels))
-    planes = b.reshape(shares, -1, 1, *window.positions)
-    return [b.reshape(_spread(b, planes, ones, kernel, window, 1), *image)]
+def gemm(b: Builder, site: Site) -> list[str | None] | None:
+    node, gradient = site.node, site.gradient
+    scaled = attribute(node, "alpha", 1.0) != 1 or attribute(node, "beta", 1.0) != 1
+    if scaled or attribute(node, "transA") or site.inputs[2:] not in ([], [site.output[1:]]):
+        return None
+    x, weight, flipped = *node.input[:2], attribute(node, "transB", 0)
+    return [
+        b.op("Gemm", gradient, weight, transB=1 - flipped),
+        b.op("Gemm", *((gradient, x) if flipped else (x, gradient)), transA=1),
+        b.op("ReduceSum", gradient, b.ints([0]), keepdims=0),
+    ]
+
+
+def matmul(b: Builder, site: Site) -> list[str | None] | None:
+    """By a plain matrix, all rows go in one product, and not one for each example."""
+    if len(site.inputs[1]) != 2:
+        return None
+    (x, weight), (inputs, outputs) = site.node.input, site.inputs[1]
+    slopes = b.reshape(site.gradient, -1, outputs)
+    return [
+        b.reshape(b.op("Gemm", slopes, weight, transB=1), *site.inputs[0]),
+        b.op("Gemm", b.reshape(x, -1, inputs), slopes, transA=1),
+    ]
+
+
+def clip(b: Builder, site: Site) -> list[str | None] | None:
+    """A product with a mask: the engine's Where is some thirty times slower."""
+    if any(site.wanted[1:]):
+        return None
+    x, gradient = site.node.input[0], site.gradient
+    for comparison, bound in zip(("Greater", "Less"), site.node.input[1:], strict=False):
+        if bound:
+            gradient = b.op("Mul", gradient, b.op("CastLike", b.op(comparison, x, bound), x))
+    return [gradient]
+
+
+def hard_sigmoid(b: Builder, site: Site) -> list[str | None]:
+    y = site.node.output[0]
+    inside = b.op("And", b.op("Greater", y, b.number(0, y)), b.op("Less", y, b.number(1, y)))
+    slope = b.op("Mul", b.op("CastLike", inside, y), b.number(attribute(site.node, "alpha", 0.2), y))
+    return [b.op("Mul", site.gradient, slope)]
 
 
 def max_pool(b: Builder, site: Site) -> list[str | None]:
@@ -229,9 +111,15 @@ def _scatter_add(b: Builder, sizes: Sequence[int], index: str, values: str, axis
 
 
 RULES: dict[str, Rule] = {
+    **dict.fromkeys(("Add", "Sub", "Mul", "Div"), arithmetic),
     "AveragePool": average_pool,
+    "BatchNormalization": batch_norm,
+    "Clip": clip,
     "Conv": conv,
     "ConvTranspose": conv_transpose,
     "Gather": gather,
+    "Gemm": gemm,
+    "HardSigmoid": hard_sigmoid,
+    "MatMul": matmul,
     "MaxPool": max_pool,
 }

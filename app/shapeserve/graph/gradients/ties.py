@@ -1,9 +1,12 @@
 """Give back their own copies to weights that an exporter merged because they were equal."""
 
+import math
 from collections import Counter
 
 import onnx
+from onnx import TensorProto, helper
 
+from shapeserve.graph.gradients.parameters import Roles, is_uniform
 from shapeserve.graph.traverse import all_nodes
 from shapeserve.graph.weights import weight_tensors
 
@@ -11,31 +14,47 @@ from shapeserve.graph.weights import weight_tensors
 def untie_weights(model: onnx.ModelProto) -> None:
     """Changes no result, but may add weights: call it before anything lists them.
 
-    Freshly initialised layers are all ones and zeros, so they are merged as a rule.
+    Untrained normalisation layers and biases are all ones and zeros, so they are merged as a rule.
+    External data must be embedded.
     """
+    _restore_aliases(model)
+    weights = weight_tensors(model)
+    roles = Roles(model, weights)
+    merged = set(roles.statistics) | {n for n in roles.parameters if _is_untrained(weights[n])}
+    taken = {*weights, *(name for node in all_nodes(model.graph) for name in node.output)}
+    uses: Counter[str] = Counter()
+    for node in model.graph.node:
+        for index, name in enumerate(node.input):
+            uses[name] += 1
+            if name in merged and uses[name] > 1:
+                while f"{name}.{uses[name]}" in taken:
+                    uses[name] += 1
+                node.input[index] = f"{name}.{uses[name]}"
+                _add_copy(model, weights[name], node.input[index])
+
+
+def _restore_aliases(model: onnx.ModelProto) -> None:
+    """PyTorch's TorchScript exporter keeps each merged weight's name, on an Identity node."""
     graph, weights = model.graph, weight_tensors(model)
     readers = Counter(name for node in all_nodes(graph) for name in node.input)
     outputs = {value.name for value in graph.output}
-
-    def copy(source: str, name: str) -> None:
-        weights[name] = graph.initializer.add()
-        weights[name].CopyFrom(weights[source])
-        weights[name].name = name
-        readers[source] -= 1
-        if model.ir_version < 4:  # there, every initializer is an input too
-            tensor = weights[name]
-            graph.input.append(
-                onnx.helper.make_tensor_value_info(name, tensor.data_type, list(tensor.dims))
-            )
-
-    # PyTorch's TorchScript exporter keeps each lost name on an Identity node.
     for node in [n for n in graph.node if n.op_type == "Identity" and n.output[0] not in outputs]:
-        if node.input[0] in weights and readers[node.input[0]] > 1:
-            copy(node.input[0], node.output[0])
+        source, alias = node.input[0], node.output[0]
+        if source in weights and readers[source] > 1:
+            weights[alias] = _add_copy(model, weights[source], alias)
+            readers[source] -= 1
             graph.node.remove(node)
-    for node in [n for n in graph.node if n.op_type == "BatchNormalization"]:
-        for index, role in (4, "running_var"), (3, "running_mean"):
-            shared = node.input[index]
-            if shared in weights and readers[shared] > 1:
-                node.input[index] = f"{node.output[0]}.{role}"
-                copy(shared, node.input[index])
+
+
+def _is_untrained(tensor: TensorProto) -> bool:
+    """A matrix with several uses may be shared on purpose, but hardly a vector of one value."""
+    return max(tensor.dims) == math.prod(tensor.dims) > 1 and is_uniform(tensor)
+
+
+def _add_copy(model: onnx.ModelProto, tensor: TensorProto, name: str) -> TensorProto:
+    copy = model.graph.initializer.add()
+    copy.CopyFrom(tensor)
+    copy.name = name
+    if model.ir_version < 4:  # there, every initializer is an input too
+        model.graph.input.append(helper.make_tensor_value_info(name, copy.data_type, list(copy.dims)))
+    return copy

@@ -1,0 +1,41 @@
+"""What a gradient rule is given, what it gives back, and the sums that many need."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import onnx
+
+from shapeserve.graph.gradients.builder import Builder
+
+Fixed = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Site:
+    """A node to differentiate, whose shapes are all known."""
+
+    node: onnx.NodeProto
+    inputs: list[Fixed]
+    output: Fixed
+    gradient: str  # of the loss in the node's output
+    wanted: list[bool]  # for each input
+
+
+# The gradient in each input that is wanted; None if the rule does not cover this case.
+Rule = Callable[[Builder, Site], list[str | None] | None]
+
+
+def sum_to(b: Builder, tensor: str, sizes: Fixed, target: Fixed) -> str:
+    """Undo the broadcast of a tensor of shape `target` to `sizes`."""
+    padded = (1,) * (len(sizes) - len(target)) + target
+    axes = [axis for axis, size in enumerate(sizes) if size != padded[axis]]
+    first_kept = next((axis for axis, size in enumerate(padded) if size > 1), len(sizes))
+    # The engine is quick at sums over leading or trailing axes, and slow at both at once.
+    for part in [a for a in axes if a > first_kept], [a for a in axes if a < first_kept]:
+        if part:
+            tensor = b.op("ReduceSum", tensor, b.ints(part))
+    return b.reshape(tensor, *target) if padded != target else tensor
+
+
+def sum_by_channel(b: Builder, tensor: str, sizes: Fixed) -> str:
+    return b.reshape(sum_to(b, tensor, sizes, (sizes[1], *[1] * (len(sizes) - 2))), -1)
