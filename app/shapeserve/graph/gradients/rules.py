@@ -1,0 +1,125 @@
+"""Our own gradient rules: for what onnx-ad lacks, gets wrong or computes slowly."""
+
+import math
+from collections.abc import Sequence
+
+from shapeserve.graph.gradients.builder import Builder, set_attributes
+from shapeserve.graph.gradients.convolution import average_pool, conv, conv_transpose
+from shapeserve.graph.gradients.site import Rule, Site, sum_by_channel, sum_to
+from shapeserve.graph.traverse import attribute
+
+
+def arithmetic(b: Builder, site: Site) -> list[str | None]:
+    """onnx-ad's extra axis makes the engine broadcast a scalar one element at a time."""
+    node, gradient = site.node, site.gradient
+    terms = [gradient, gradient]
+    if node.op_type == "Mul":
+        terms = [b.op("Mul", gradient, other) for other in reversed(node.input)]
+    elif node.op_type == "Div":
+        quotient = b.op("Div", gradient, node.input[1])
+        terms = [quotient, b.op("Mul", quotient, node.output[0])]
+    left, right = (sum_to(b, terms[side], site.output, site.inputs[side]) for side in (0, 1))
+    return [left, b.op("Neg", right) if node.op_type in ("Sub", "Div") else right]
+
+
+def batch_norm(b: Builder, site: Site) -> list[str | None] | None:
+    """With frozen statistics. Layers in training mode were written out before."""
+    if attribute(site.node, "training_mode"):
+        return None
+    x, scale = site.node.input[:2]
+    gain, _, mean, variance = (
+        b.reshape(b.op("CastLike", name, x), -1, *[1] * (len(site.output) - 2))
+        for name in site.node.input[1:]
+    )
+    epsilon = b.number(attribute(site.node, "epsilon", 1e-5), x)
+    deviation = b.op("Sqrt", b.op("Add", variance, epsilon))
+    moment = sum_by_channel(b, b.op("Mul", site.gradient, b.op("Sub", x, mean)), site.output)
+    return [
+        b.op("Mul", site.gradient, b.op("Div", gain, deviation)),
+        b.op("CastLike", b.op("Div", moment, b.reshape(deviation, -1)), scale),
+        b.op("CastLike", sum_by_channel(b, site.gradient, site.output), scale),
+    ]
+
+
+def gemm(b: Builder, site: Site) -> list[str | None] | None:
+    node, gradient = site.node, site.gradient
+    scaled = attribute(node, "alpha", 1.0) != 1 or attribute(node, "beta", 1.0) != 1
+    if scaled or attribute(node, "transA") or site.inputs[2:] not in ([], [site.output[1:]]):
+        return None
+    x, weight, flipped = *node.input[:2], attribute(node, "transB", 0)
+    return [
+        b.op("Gemm", gradient, weight, transB=1 - flipped),
+        b.op("Gemm", *((gradient, x) if flipped else (x, gradient)), transA=1),
+        b.op("ReduceSum", gradient, b.ints([0]), keepdims=0),
+    ]
+
+
+def matmul(b: Builder, site: Site) -> list[str | None] | None:
+    """By a plain matrix, all rows go in one product, and not one for each example."""
+    if len(site.inputs[1]) != 2:
+        return None
+    (x, weight), (inputs, outputs) = site.node.input, site.inputs[1]
+    slopes = b.reshape(site.gradient, -1, outputs)
+    return [
+        b.reshape(b.op("Gemm", slopes, weight, transB=1), *site.inputs[0]),
+        b.op("Gemm", b.reshape(x, -1, inputs), slopes, transA=1),
+    ]
+
+
+def clip(b: Builder, site: Site) -> list[str | None] | None:
+    """A product with a mask: the engine's Where is some thirty times slower."""
+    if any(site.wanted[1:]):
+        return None
+    x, gradient = site.node.input[0], site.gradient
+    for comparison, bound in zip(("Greater", "Less"), site.node.input[1:], strict=False):
+        if bound:
+            gradient = b.op("Mul", gradient, b.op("CastLike", b.op(comparison, x, bound), x))
+    return [gradient]
+
+
+def hard_sigmoid(b: Builder, site: Site) -> list[str | None]:
+    y = site.node.output[0]
+    inside = b.op("And", b.op("Greater", y, b.number(0, y)), b.op("Less", y, b.number(1, y)))
+    slope = b.op("Mul", b.op("CastLike", inside, y), b.number(attribute(site.node, "alpha", 0.2), y))
+    return [b.op("Mul", site.gradient, slope)]
+
+
+def max_pool(b: Builder, site: Site) -> list[str | None]:
+    b.like(site.node, site.node.input[0])
+    pool = b.nodes[-1]
+    set_attributes(pool, storage_order=None)
+    pool.output.append(f"{pool.name}/winners")
+    winners, flat = (b.reshape(tensor, -1) for tensor in (pool.output[1], site.gradient))
+    total = _scatter_add(b, [math.prod(site.inputs[0])], winners, flat, axis=0)
+    return [b.reshape(total, *site.inputs[0])]
+
+
+def gather(b: Builder, site: Site) -> list[str | None]:
+    table, picked = site.inputs[0], math.prod(site.inputs[1])
+    axis = attribute(site.node, "axis", 0) % len(table)
+    outer, inner = math.prod(table[:axis]), math.prod(table[axis + 1 :])
+    column = b.reshape(site.node.input[1], picked, 1)
+    index = b.op("Expand", column, b.ints([outer, picked, inner]))
+    slopes = b.reshape(site.gradient, outer, picked, inner)
+    return [b.reshape(_scatter_add(b, [outer, table[axis], inner], index, slopes, axis=1), *table)]
+
+
+def _scatter_add(b: Builder, sizes: Sequence[int], index: str, values: str, axis: int) -> str:
+    # ScatterND adds on several threads without a lock, and loses some of a repeated index.
+    zeros = b.op("Expand", b.number(0, values), b.ints(sizes))
+    return b.op("ScatterElements", zeros, index, values, axis=axis, reduction="add")
+
+
+RULES: dict[str, Rule] = {
+    **dict.fromkeys(("Add", "Sub", "Mul", "Div"), arithmetic),
+    "AveragePool": average_pool,
+    "BatchNormalization": batch_norm,
+    "Clip": clip,
+    "Conv": conv,
+    "ConvTranspose": conv_transpose,
+    "Gather": gather,
+    "Gemm": gemm,
+    "HardSigmoid": hard_sigmoid,
+    "MatMul": matmul,
+    "MaxPool": max_pool,
+}
