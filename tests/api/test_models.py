@@ -33,7 +33,7 @@ def test_a_broken_file_is_reported_while_the_others_serve(zoo):
     health = zoo.get("/health")
 
     assert (health.status_code, health.json()["models"]["broken"]["state"]) == (200, "failed")
-    assert "not an ONNX model" in zoo.info("broken")["reason"]
+    assert "not an ONNX" in zoo.info("broken")["reason"]
 
 
 def test_a_server_whose_every_model_failed_is_live_but_not_ready(serve, tmp_path):

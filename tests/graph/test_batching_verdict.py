@@ -96,7 +96,7 @@ UNSAFE = {
     "random": (rows("r = RandomUniform <shape = [4]> () y = Add(x, r)"), "random"),
     "dropout": (rows("y = Dropout(x, ratio, on)", ratio=np.float32(1e-9), on=True), "random"),
     "control_flow": (SLOW, "no batch axis"),
-    "static": (graph("(float[1, 4] x) => (float[1, 4] y) { y = Neg(x) }"), "limited to 1"),
+    "static": (graph("(float[1, 4] x) => (float[1, 4] y) { y = Neg(x) }"), "fixed at 1"),
     "never_runs": (rows("y = Reshape(x, odd)", odd=[-1, 11]), "the probe could not run"),
 }  # fmt: skip
 

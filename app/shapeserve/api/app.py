@@ -13,11 +13,12 @@ from shapeserve.api.access import Access
 from shapeserve.api.exchange import ClientGone, Exchange, Intake, Reply, error_reply
 from shapeserve.api.inference import Inference
 from shapeserve.api.reporting import Reporter
-from shapeserve.api.routes import docs, health, metadata, models, predict
+from shapeserve.api.routes import docs, health, metadata, models, predict, shapes, training, weights
 from shapeserve.api.routes.context import EXCHANGE_KEY, Services, respond
 from shapeserve.api.schemas import ErrorReply
 from shapeserve.errors import MethodNotAllowed, NotFound, ShapeserveError, quote
 from shapeserve.serving.changes import Changes
+from shapeserve.serving.jobs import Jobs
 from shapeserve.serving.registry import Registry
 from shapeserve.serving.settings import Settings
 from shapeserve.serving.store import Store
@@ -50,10 +51,10 @@ class App(FastAPI):
         self._reporter = Reporter(settings, team.metrics)
         access = Access(settings, store)
         self._inference = Inference(self.registry, access)
-        self.state.services = Services(
-            self.registry, Changes(self.registry), access, self._inference
-        )
-        for module in (predict, models, health, metadata, docs):
+        changes = Changes(self.registry)
+        self._jobs = Jobs(self.registry, changes)
+        self.state.services = Services(self.registry, changes, self._jobs, access, self._inference)
+        for module in (predict, models, shapes, weights, training, health, metadata, docs):
             self.include_router(module.router)
         for kind in (ShapeserveError, HTTPException, ClientGone, Exception):
             self.add_exception_handler(kind, _handle)
@@ -84,7 +85,7 @@ class App(FastAPI):
     async def _running(self, app: FastAPI) -> AsyncIterator[None]:
         self._intake.restart()
         with self._reporter.running():
-            async with self.registry.running():
+            async with self.registry.running(), self._jobs.running():
                 yield
 
 

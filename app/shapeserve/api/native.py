@@ -3,14 +3,12 @@
 from typing import Any
 from urllib.parse import parse_qs
 
-import numpy as np
-
 from shapeserve.api.exchange import Exchange, Reply, json_reply
 from shapeserve.api.schemas import PredictRequest, read_envelope
 from shapeserve.errors import InvalidRequest, quote
 from shapeserve.serving.served import Served
 from shapeserve.tensors.signature import Feeds, Signature
-from shapeserve.wire.json_reply import encode_value
+from shapeserve.wire.json_reply import encode_outputs
 from shapeserve.wire.json_tensors import decode_inputs
 from shapeserve.wire.json_text import parse_json
 from shapeserve.wire.limits import Limits
@@ -63,15 +61,10 @@ class NativeCall:
     def encode(self, served: Served, results: Feeds) -> Reply:
         if self._wants_npz:
             return _npz_reply(served, results)
-        ports = served.signature.outputs
-        outputs = {name: encode_value(value, ports[name]) for name, value in results.items()}
+        outputs = encode_outputs(results, served.signature)
         return json_reply({"model": served.id, "version": served.version, "outputs": outputs})
 
 
 def _npz_reply(served: Served, results: Feeds) -> Reply:
-    arrays = {name: value for name, value in results.items() if value is not None}
-    for name, value in arrays.items():
-        if not isinstance(value, np.ndarray):
-            raise InvalidRequest(f"output {name!r} is not a tensor, so ask for JSON", tensor=name)
     headers = [(b"content-type", NPZ.encode()), (b"x-model-version", served.version.encode())]
-    return Reply(write_npz(arrays), headers)
+    return Reply(write_npz(results), headers)

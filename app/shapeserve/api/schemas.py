@@ -4,7 +4,8 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
 
-from shapeserve.errors import InvalidRequest, explain, quote
+from shapeserve.errors import InvalidRequest, explain, listing, quote
+from shapeserve.runtime.variants import Method
 from shapeserve.serving.served import Entry
 from shapeserve.tensors.signature import Port
 from shapeserve.tensors.spec import spec_of
@@ -21,7 +22,7 @@ def read_envelope(kind: type[Envelope], document: Any) -> Envelope:
     if type(document) is not dict:
         raise InvalidRequest(
             f"the body must be a JSON object, got {quote(document)}",
-            hint='send {"inputs": ...}',
+            hint=f"its keys are {listing(kind.model_fields)}",
         )
     if "outputs" in document:
         document["outputs"] = plain(document["outputs"])
@@ -42,6 +43,26 @@ class PredictRequest(Schema):
 class ResizeRequest(Schema):
     inputs: dict[str, Any] | list[Any]
     """Shapes by input name, or a list of specs with `name`, `shape` and `shape_range`."""
+
+
+class ShapesRequest(Schema):
+    inputs: dict[str, Any] | list[Any] = {}
+    """As for a resize."""
+    values: dict[str, Any] = {}
+    """Tensors for the inputs whose values decide a shape, such as TopK's `k`."""
+
+
+class ExportRequest(Schema):
+    version: str | StrictInt | None = None
+    quantization_type: Literal[0, 1, 2] = 0
+    """1 stores the weights as int8."""
+    output_tensor_names: list[str] | None = None
+    """Cut the graph at these tensors."""
+    encrypt: bool = False
+    """Encrypt with the server's first key. An encrypted model always is, with its own."""
+    enc_key: Annotated[str, Field(pattern="^([0-9a-fA-F]{16}){2,4}$")] | None = None
+    """Encrypt with this key, in hex."""
+    enc_mode: Literal["AES-GCM", "AES-CBC"] | None = None
 
 
 class TensorInfo(Schema):
@@ -70,6 +91,15 @@ class BatchingInfo(Schema):
     reason: str
 
 
+class Shapes(Schema):
+    outputs: list[TensorInfo]
+
+
+class ResizeInfo(Schema):
+    method: Method
+    reason: str
+
+
 class ModelInfo(Schema):
     id: str
     version: str
@@ -78,6 +108,9 @@ class ModelInfo(Schema):
     inputs: list[TensorInfo]
     outputs: list[TensorInfo]
     batching: BatchingInfo
+    resize: ResizeInfo | None = None
+    """How the model takes shapes that its file does not."""
+    encrypted: bool | None = None
     optional_inputs: list[TensorInfo] | None = None
     """Inputs that the model has its own value for."""
     reason: str | None = None
@@ -103,6 +136,11 @@ class ModelInfo(Schema):
             info["inputs"] = [TensorInfo.of(port) for port in signature.main_inputs]
             info["outputs"] = [TensorInfo.of(port) for port in signature.outputs.values()]
             info["batching"] = BatchingInfo(enabled=verdict.enabled, reason=verdict.reason)
+            program = served.loaded.program
+            if (variant := program.variant).method != "dynamic":
+                info["resize"] = ResizeInfo(method=variant.method, reason=variant.reason)
+            if program.origin.cipher is not None:
+                info["encrypted"] = True
             if defaults := [TensorInfo.of(p) for p in signature.inputs.values() if p.has_default]:
                 info["optional_inputs"] = defaults
         if entry.failure is not None:

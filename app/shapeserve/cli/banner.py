@@ -38,7 +38,7 @@ def _describe(entry: Entry) -> list[str]:
     lines = [f"{served.id}  version {served.version}"]
     signature, batching = served.signature, served.loaded.batching
     for side, ports in ("input", signature.main_inputs), ("output", [*signature.outputs.values()]):
-        lines += [f"  {side:<9}{p.name}  {p.dtype} {p.shape}" for p in ports[:_MAX_PORTS]]
+        lines += [f"  {side:<9}{port}" for port in ports[:_MAX_PORTS]]
         if len(ports) > _MAX_PORTS:
             lines.append(f"  {'':<9}and {len(ports) - _MAX_PORTS} more")
     return [*lines, f"  batching {'on' if batching.enabled else f'off: {batching.reason}'}"]

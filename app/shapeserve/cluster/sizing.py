@@ -40,7 +40,7 @@ def sized(settings: Settings, store: Store) -> Settings:
 def _model_sizes(settings: Settings, store: Store) -> list[int]:
     found = Folder(settings.path, settings.name).scan(patient=False)
     plans = make_plans(found, store.read(), store).values()
-    return [_size(plan.versions[plan.newest].path) for plan in plans if not plan.unloaded]
+    return [_size(plan.versions[plan.newest].file.path) for plan in plans if not plan.unloaded]
 
 
 def _size(path: Path) -> int:

@@ -28,6 +28,8 @@ def stamp(path: Path) -> Stamp:
 
 
 class Source(Protocol):
+    suffix: str
+
     def read(self) -> bytes: ...
 
     def companion(self, location: str) -> Path:
@@ -51,6 +53,8 @@ def open_source(source: SourceLike) -> Source:
 
 
 class BufferSource:
+    suffix = ""
+
     def __init__(self, buffer: bytes | bytearray | memoryview | mmap.mmap) -> None:
         try:
             self._data = bytes(buffer)
@@ -70,6 +74,7 @@ class FileSource:
     def __init__(self, path: Path, *, alone: bool = False) -> None:
         """An `alone` file, such as an upload, may name no other."""
         self._folder = None if alone else path.absolute().parent
+        self.suffix = path.suffix.lower()
         self.companions: dict[Path, Stamp] = {}  # as each was when first asked for
         self._name = quote(path.name)  # messages may reach clients, so they name no folder
         try:

@@ -1,7 +1,7 @@
 """Small in-place changes that make a graph easier to serve, and alter no value."""
 
 import ctypes
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 import numpy as np
 import onnx
@@ -43,6 +43,7 @@ def unzip_maps(model: onnx.ModelProto) -> dict[str, Labels]:
 
 def _reshape_instead(model: onnx.ModelProto, zipmap: onnx.NodeProto, classes: int) -> None:
     # ZipMap reads a vector as one row, so Identity would not do.
+    allow_bare_initializers(model)
     target = f"{zipmap.output[0]}/shape"
     if require_standard_opset(model) < 5:
         replacement = helper.make_node("Reshape", zipmap.input, zipmap.output, shape=[-1, classes])
@@ -75,21 +76,36 @@ def _has_locale(name: bytes) -> bool:
 def set_input_shapes(model: onnx.ModelProto, shapes: Mapping[str, Shape]) -> None:
     """Write these input shapes, and forget every shape that followed from the old ones."""
     for value in model.graph.input:
-        if value.name in shapes and (dims := shapes[value.name].dims) is not None:
-            written = [dim.size if dim.is_fixed else dim.name for dim in dims]
-            tensor = _tensor_type(value)
-            tensor.CopyFrom(helper.make_tensor_type_proto(tensor.elem_type, written).tensor_type)
+        if value.name in shapes:
+            write_shape(value, shapes[value.name])
     for graph in all_graphs(model.graph):
         del graph.value_info[:]
-    _forget_shapes(model.graph.output)
+        _forget_shapes(graph.output)
+
+
+def write_shape(value: onnx.ValueInfoProto, shape: Shape) -> None:
+    """Does nothing for unknown rank, or for a value that is not a tensor."""
+    optional = value.type.HasField("optional_type")
+    written = value.type.optional_type.elem_type if optional else value.type
+    if shape.dims is not None and written.HasField("tensor_type"):
+        dims = [dim.size if dim.is_fixed else dim.name for dim in shape.dims]
+        written.CopyFrom(helper.make_tensor_type_proto(written.tensor_type.elem_type, dims))
+
+
+def allow_bare_initializers(model: onnx.ModelProto) -> None:
+    """Before IR 4 every initializer had to be listed as an input, and was a constant even so."""
+    if model.ir_version < 4:
+        model.ir_version = 4
+        drop_inputs(model.graph, {tensor.name for tensor in model.graph.initializer})
+
+
+def drop_inputs(graph: onnx.GraphProto, names: Collection[str]) -> None:
+    for at in reversed(range(len(graph.input))):
+        if graph.input[at].name in names:
+            del graph.input[at]
 
 
 def _forget_shapes(values: Iterable[onnx.ValueInfoProto]) -> None:
     for value in values:
         if value.type.HasField("tensor_type"):
             value.type.tensor_type.ClearField("shape")
-
-
-def _tensor_type(value: onnx.ValueInfoProto) -> onnx.TypeProto.Tensor:
-    optional = value.type.HasField("optional_type")
-    return (value.type.optional_type.elem_type if optional else value.type).tensor_type

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import replace
 
 import onnx
 from pydantic import NonNegativeInt, TypeAdapter, ValidationError
@@ -41,4 +40,4 @@ def within(shape: Shape, ranges: list[tuple[int, int | None]] | None) -> Shape:
     if shape.dims is None or ranges is None or len(ranges) != len(shape.dims):
         return shape
     dims = zip(shape.dims, ranges, strict=True)
-    return replace(shape, dims=tuple(dim.intersect(Dim(*ends)) or dim for dim, ends in dims))
+    return Shape(dim.intersect(Dim(*ends)) or dim for dim, ends in dims)

@@ -1,5 +1,6 @@
 """Ways through a graph that several passes need."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -47,7 +48,7 @@ def in_dependency_order(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
     while waiting:
         blocked = []
         for node in waiting:
-            if unmade.isdisjoint(node.input):
+            if unmade.isdisjoint(reads(node)):
                 ordered.append(node)
                 unmade.difference_update(node.output)
             else:
@@ -56,6 +57,36 @@ def in_dependency_order(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
             return ordered + blocked
         waiting = blocked
     return ordered
+
+
+def reads(node: onnx.NodeProto) -> set[str]:
+    """The node's inputs, and whatever its subgraphs take from around them."""
+    names = set(node.input)
+    for inner in subgraphs(node):
+        names.update(*map(reads, inner.node), (output.name for output in inner.output))
+    return names - {""}
+
+
+def constants(graph: onnx.GraphProto) -> Iterator[tuple[str, onnx.TensorProto]]:
+    """Initializers, and the tensors in Constant nodes, by the name that other nodes use."""
+    for tensor in graph.initializer:
+        yield tensor.name, tensor
+    for node in graph.node:
+        if node.op_type == "Constant" and node.domain in STANDARD_DOMAINS:
+            yield from ((node.output[0], a.t) for a in node.attribute if a.HasField("t"))
+
+
+def integer_constants(graph: onnx.GraphProto) -> dict[str, list[int]]:
+    """The small int64 constants, such as shapes and axes, flattened."""
+    found = {
+        name: onnx.numpy_helper.to_array(tensor).ravel().tolist()
+        for name, tensor in constants(graph)
+        if tensor.data_type == onnx.TensorProto.INT64
+        and not tensor.external_data
+        and math.prod(tensor.dims) <= 64
+    }
+    listed = (n for n in graph.node if n.op_type == "Constant" and attribute(n, "value_ints"))
+    return found | {node.output[0]: attribute(node, "value_ints") for node in listed}
 
 
 def attribute(node: onnx.NodeProto, name: str, default: object = None) -> Any:

@@ -1,8 +1,9 @@
 """A graph's weights: its floating-point constants, in initializers or in Constant nodes."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import BinaryIO
 
 import onnx
 from onnx import TensorProto, numpy_helper
@@ -15,7 +16,7 @@ from shapeserve.errors import (
     quote,
     suggest,
 )
-from shapeserve.graph.traverse import STANDARD_DOMAINS, all_graphs, all_tensors
+from shapeserve.graph.traverse import all_graphs, all_tensors, constants
 from shapeserve.tensors.dtypes import Array, parse_dtype
 
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE, TensorProto.BFLOAT16)
@@ -25,13 +26,7 @@ def weight_tensors(model: onnx.ModelProto) -> dict[str, TensorProto]:
     """The model's own messages, by the name that its nodes know them by."""
     found: dict[str, TensorProto] = {}
     for graph in all_graphs(model.graph):
-        constants = [(tensor.name, tensor) for tensor in graph.initializer] + [
-            (node.output[0], attribute.t)
-            for node in graph.node
-            if node.op_type == "Constant" and node.domain in STANDARD_DOMAINS
-            for attribute in node.attribute
-        ]
-        for name, tensor in constants:
+        for name, tensor in constants(graph):
             if tensor.data_type in _FLOATS:
                 found.setdefault(name, tensor)
     return found
@@ -39,17 +34,20 @@ def weight_tensors(model: onnx.ModelProto) -> dict[str, TensorProto]:
 
 def embed_external_data(model: onnx.ModelProto, data_dir: Path | None) -> None:
     """Read external weights into the graph. Their locations were checked when it was parsed."""
-    if data_dir is None:
-        return
+    if data_dir is not None:
+        embed_tensors(model, lambda location: (data_dir / location).open("rb"))
+
+
+def embed_tensors(model: onnx.ModelProto, open_file: Callable[[str], BinaryIO]) -> None:
     for tensor in all_tensors(model):
         if tensor.data_location == TensorProto.EXTERNAL:
             where = {entry.key: entry.value for entry in tensor.external_data}
             # onnx's own loader refuses hard links, which caches and backups are made of.
             try:
-                with (data_dir / where["location"]).open("rb") as file:
+                with open_file(where["location"]) as file:
                     file.seek(int(where.get("offset", 0)))
                     tensor.raw_data = file.read(_byte_size(tensor))
-            except (OSError, ValueError) as error:
+            except (OSError, ValueError, OverflowError, MemoryError) as error:
                 raise InvalidModel(f"cannot read the data of {quote(tensor.name)}") from error
             del tensor.external_data[:]
             tensor.ClearField("data_location")
@@ -75,7 +73,7 @@ def read_weights(model: onnx.ModelProto) -> dict[str, Array]:
 
 def write_weights(model: onnx.ModelProto, weights: Mapping[str, Array]) -> None:
     """Replace some weights in place; if any is unknown or does not fit, replace none."""
-    tensors = weight_tensors(model)
+    tensors = weight_tensors(model) if weights else {}
     for name, array in weights.items():
         if name not in tensors:
             hint = suggest(name, tensors, "weights")

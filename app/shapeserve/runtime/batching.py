@@ -1,8 +1,8 @@
 """Decide whether requests may share a run: the signature, the walk and a probe must all agree."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from shapeserve.tensors.samples import TRIAL_SIZES, random_array, sample_shapes
 from shapeserve.tensors.signature import Feeds, Port, Signature
 
 TOLERANCE = 1e-4  # of the largest output
-_PROBE_ROWS = 4
+_PROBE_ROWS = 3
 _MAX_PROBE_ELEMENTS = 1 << 25  # in one row
 
 
@@ -26,24 +26,36 @@ class Verdict:
     final: bool = True  # False if no probe ran, and other shapes might let one
 
 
-def judge_batching(
-    engine: Engine, exported: Signature, inputs: list[Port], read_file: Callable[[], OnnxFile]
-) -> Verdict:
-    """`exported` is what the engine takes; `inputs` give the sizes to probe at."""
+def judge_batching(taken: Signature, prove: Callable[[], object]) -> Verdict:
+    """`taken` is what the engine takes; `prove` is `prove_rows_independent` for that engine."""
     try:
-        _check_signature(exported)
-        file = read_file()
-        walk = RowWalk(file.model, file.data_dir, [port.name for port in inputs])
-        del file
-        rng = np.random.default_rng(0)
-        make_feeds = partial(_random_feeds, _first_shapes_that_run(engine, inputs, rng), rng)
-        walk.prove(make_feeds)
-        _probe(engine, make_feeds)
+        _check_signature(taken)
+        prove()
     except RowsMayMix as reason:
         return Verdict(False, str(reason))
     except (InferenceFailed, InvalidModel) as error:
         return Verdict(False, f"the probe could not run: {error}", final=False)
     return Verdict(True, "no operator mixes rows, and a probe gave the same rows batched as alone")
+
+
+def prove_rows_independent(
+    engine: Engine, file: OnnxFile, inputs: list[Port], batched: Collection[str]
+) -> Callable[[int], Feeds]:
+    """Raises `RowsMayMix` if they are not. Returns a maker of feeds with so many distinct rows."""
+    walk = RowWalk(file.model, file.data_dir, batched)
+    del file
+    rng = np.random.default_rng(0)
+    one_row = feeds_that_run(engine, inputs, rng, batched)
+
+    def make_feeds(rows: int) -> Feeds:
+        ports = (port for port in inputs if port.name in batched)
+        return one_row | {
+            p.name: random_array(p.dtype, (rows, *one_row[p.name].shape[1:]), rng) for p in ports
+        }
+
+    walk.prove(make_feeds)
+    _probe(engine, make_feeds, batched)
+    return make_feeds
 
 
 def _check_signature(signature: Signature) -> None:
@@ -55,62 +67,66 @@ def _check_signature(signature: Signature) -> None:
     for port in signature.main_inputs:
         if not port.shape.dims:
             raise RowsMayMix(f"input {port.name!r} has no batch axis")
-        if not (batch := port.shape.dims[0]).is_unbounded:
-            raise RowsMayMix(f"input {port.name!r} has axis 0 limited to {batch}")
+        if (size := port.shape[0]) >= 0:
+            hint = "; a resize to -1 can open it" if size == 1 else ""
+            raise RowsMayMix(f"input {port.name!r} has axis 0 fixed at {size}{hint}")
     for places in signature.named_dims().values():
         if len({axis == 0 for _, axis in places}) > 1:
             raise RowsMayMix(f"input {places[0][0]!r} shares a batch dim with another axis")
 
 
-RowShapes = list[tuple[Port, tuple[int, ...]]]
-
-
-def _first_shapes_that_run(
-    engine: Engine, inputs: list[Port], rng: np.random.Generator
-) -> RowShapes:
+def feeds_that_run(
+    engine: Engine, inputs: list[Port], rng: np.random.Generator, one_row: Collection[str] = ()
+) -> Feeds:
+    """Random feeds at the first trial size that the graph takes."""
     failure = InferenceFailed("its inputs are too large to try")
     tried = []
     for size in TRIAL_SIZES:
         shapes = sample_shapes(inputs, 1, size)
-        rows = [(port, shapes[port.name][1:]) for port in inputs]
-        if rows in tried or any(np.prod(row, dtype=float) > _MAX_PROBE_ELEMENTS for _, row in rows):
+        shapes |= {name: (1, *shapes[name][1:]) for name in one_row}
+        if shapes in tried or max(map(math.prod, shapes.values()), default=0) > _MAX_PROBE_ELEMENTS:
             continue
-        tried.append(rows)
+        tried.append(shapes)
+        feeds = {port.name: random_array(port.dtype, shapes[port.name], rng) for port in inputs}
         try:
-            _run(engine, _random_feeds(rows, rng, 1))
+            run_all(engine, feeds)
         except InferenceFailed as error:
             failure = error if len(tried) == 1 else failure
         else:
-            return rows
+            return feeds
     raise failure
 
 
-def _random_feeds(rows: RowShapes, rng: np.random.Generator, batch: int) -> Feeds:
-    return {port.name: random_array(port.dtype, (batch, *row), rng) for port, row in rows}
-
-
-def _run(engine: Engine, feeds: Feeds) -> dict[str, Array]:
+def run_all(engine: Engine, feeds: Feeds) -> dict[str, Array]:
     names = [output.name for output in engine.outputs]
     return dict(zip(names, engine.run(feeds, names), strict=True))
 
 
-def _probe(engine: Engine, make_feeds: Callable[[int], Feeds]) -> None:
-    feeds = make_feeds(_PROBE_ROWS)
-    together = _run(engine, feeds)
-    for row in range(_PROBE_ROWS):
-        alone = _run(engine, {name: array[row : row + 1] for name, array in feeds.items()})
-        for name, batched in together.items():
-            if not rows_agree(batched[row : row + 1], alone[name], TOLERANCE):
+def check_against_rows_alone(
+    engine: Engine, reference: Engine, feeds: Feeds, batched: Collection[str]
+) -> dict[str, Array]:
+    """The engine's outputs for a batch, if each row is what `reference` gives for it alone."""
+    together = run_all(engine, feeds)
+    for row in range(len(feeds[next(iter(batched))])):
+        alone = run_all(reference, feeds | {name: feeds[name][row : row + 1] for name in batched})
+        for name, result in together.items():
+            if not result.ndim or not _agree(result[row : row + 1], alone[name], TOLERANCE):
                 raise RowsMayMix(f"in a probe, output {name!r} differed between batched and alone")
+    return together
+
+
+def _probe(engine: Engine, make_feeds: Callable[[int], Feeds], batched: Collection[str]) -> None:
+    feeds = make_feeds(_PROBE_ROWS)
+    together = check_against_rows_alone(engine, engine, feeds, batched)
     neighbours = make_feeds(_PROBE_ROWS)
-    for name, array in feeds.items():
-        neighbours[name][1] = array[1]
-    for name, changed in _run(engine, neighbours).items():
-        if not rows_agree(changed[1:2], together[name][1:2], 0):
+    for name in batched:
+        neighbours[name][1] = feeds[name][1]
+    for name, changed in run_all(engine, neighbours).items():
+        if not _agree(changed[1:2], together[name][1:2], 0):
             raise RowsMayMix(f"in a probe, a row of output {name!r} changed with its neighbours")
 
 
-def rows_agree(got: Array, expected: Array, tolerance: float) -> bool:
+def _agree(got: Array, expected: Array, tolerance: float) -> bool:
     if got.shape != expected.shape:
         return False
     if expected.dtype.kind in "biuO":

@@ -1,19 +1,8 @@
-"""How a model is to be read and run."""
+"""How a model is to run."""
 
 from dataclasses import dataclass
-from enum import IntEnum
 
 from shapeserve.errors import InvalidSettings, quote
-
-
-class ModelType(IntEnum):
-    """MindSpore Lite's model types."""
-
-    MT_MINDIR = 0
-    MT_AIR = 1
-    MT_OM = 2
-    MT_ONNX = 3
-    MT_MINDIR_OPT = 4
 
 
 @dataclass(frozen=True)

@@ -1,29 +1,37 @@
 """`Model`: MindSpore Lite's class, over ONNX Runtime."""
 
+import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from types import TracebackType
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
-from shapeserve.errors import (
-    InvalidModel,
-    InvalidRequest,
-    InvalidSettings,
-    InvalidSpec,
-    InvalidState,
-    UnknownTensor,
-    quote,
-    suggest,
-)
-from shapeserve.formats.source import SourceLike, open_source
+from shapeserve.errors import InvalidRequest, InvalidState, UnknownTensor, quote, suggest
+from shapeserve.formats.model_file import ModelType
+from shapeserve.formats.onnx_file import Cipher
+from shapeserve.formats.source import SourceLike
+from shapeserve.formats.writing import write_model
 from shapeserve.host import release_free_memory
-from shapeserve.runtime.context import Context, ModelType
+from shapeserve.runtime.arguments import (
+    Dims,
+    Resizable,
+    Weights,
+    as_feeds,
+    as_specs,
+    as_weights,
+    in_python_order,
+)
+from shapeserve.runtime.context import Context
+from shapeserve.runtime.graph import Graph, Key, key_bytes, open_model
 from shapeserve.runtime.program import Program
+from shapeserve.runtime.session import Session, weights_of
+from shapeserve.runtime.slots import Slots
+from shapeserve.runtime.training.config import TrainCfg
+from shapeserve.runtime.variants import Method
+from shapeserve.tensors.shapes import Shape
 from shapeserve.tensors.signature import Feeds, Signature
 from shapeserve.tensors.spec import InputSpec, spec_of
-from shapeserve.tensors.tensor import Tensor, bind, held_value, retire
-
-Dims: TypeAlias = Sequence[int | None]
-Resizable: TypeAlias = Mapping[str, Dims | InputSpec] | Sequence[InputSpec | Tensor | str]
+from shapeserve.tensors.tensor import Tensor, bind
 
 
 class Model:
@@ -34,25 +42,36 @@ class Model:
     """
 
     def __init__(self) -> None:
-        self._program: Program | None = None
-        self._inputs: dict[str, Tensor] = {}
-        self._outputs: dict[str, Tensor] = {}
+        self._session: Session | None = None
+        self._inputs = Slots(self._refine_input)
+        self._outputs = Slots(self._refine_output)
         self._freed = False
 
     def build(
         self,
-        source: SourceLike,
-        model_type: ModelType | int | None = None,
-        context: Context | None = None,
+        source: SourceLike | Graph,
+        model_type: ModelType | int | Context | None = None,
+        context: Context | TrainCfg | Key | None = None,
+        dec_key: Key | None = None,
+        dec_mode: str | None = None,
+        *,
+        train_cfg: TrainCfg | None = None,
+        entry: str | None = None,
     ) -> Self:
-        """Load a model from a path, bytes or an mmap."""
-        if self._program is not None or self._freed:
-            raise InvalidState("this model was already built", hint="make a new Model")
-        if model_type not in (None, ModelType.MT_ONNX):
-            raise InvalidModel(f"model type {quote(model_type)} is not supported; use MT_ONNX")
-        if not isinstance(context, Context | None):
-            raise InvalidSettings(f"context must be a Context, got {quote(context)}")
-        self._adopt(Program.load(open_source(source), context or Context()))
+        """Load a model from a path, bytes, an mmap or a `Graph`.
+
+        Java's `build(graph, context, cfg)` and `build(path, context, key, mode)` work too. `entry`
+        picks one operator from a description file that has several.
+        """
+        if self._session is not None or self._freed:
+            done = "freed" if self._freed else "already built"
+            raise InvalidState(f"this model was {done}", hint="make a new Model")
+        kind, where, key, mode, config = in_python_order(
+            model_type, context, dec_key, dec_mode, train_cfg
+        )
+        program = Program.load(open_model(source, kind, key, mode, entry), where)
+        self._session = Session(program, config)
+        self._follow(keep_data=False)
         release_free_memory()
         return self
 
@@ -80,7 +99,7 @@ class Model:
 
     def get_outputs_by_node_name(self, node_name: str) -> list[Tensor]:
         """The model outputs that this node makes; none for an inner node."""
-        nodes = self._built.origin.node_outputs
+        nodes = self._built.program.origin.node_outputs
         if node_name not in nodes:
             last = [name for name, outputs in nodes.items() if outputs]
             hint = suggest(node_name, last, "named nodes that make outputs")
@@ -91,24 +110,21 @@ class Model:
         return list(self._signature.outputs)
 
     def run(self, feeds: Mapping[str, Any], outputs: Sequence[str] | None = None) -> Feeds:
-        """Arrays in and arrays out, by name. Touches none of the model's tensors."""
-        program = self._built
+        """Arrays in and arrays out, by name. Never trains, and touches none of the tensors."""
         if not isinstance(feeds, Mapping):
             raise InvalidRequest(f"run takes a dict of arrays by name, got {type(feeds).__name__}")
-        names = program.signature.select_outputs([outputs] if isinstance(outputs, str) else outputs)
-        converted = program.signature.convert(
-            {name: v.numpy() if isinstance(v, Tensor) else v for name, v in feeds.items()}
-        )
-        program.signature.check(converted)
-        return program.execute(converted, names)
+        names = [outputs] if isinstance(outputs, str) else outputs
+        return self._built.infer(as_feeds(feeds, self._signature), names)
 
     def predict(self, inputs: object = None) -> list[Tensor]:
         """Run on the filled input tensors, or on a dict, a list in input order, or one array.
 
-        The tensors returned keep this call's results.
+        The tensors returned keep this call's results. In train mode this takes a training step.
         """
-        results = self.run(self._feeds(inputs))
-        ports = self._signature.outputs
+        session = self._built
+        data = self._inputs.filled() if inputs is None else as_feeds(inputs, session.signature)
+        results = session.learn(data) if session.is_training else session.infer(data, None)
+        ports = session.signature.outputs
         for name, value in results.items():
             bind(ports[name], value, self._outputs[name])
         return [bind(ports[name], value) for name, value in results.items()]
@@ -118,14 +134,90 @@ class Model:
 
         Takes `(tensors, dims)`, `{name: dims}` or a list of `InputSpec`.
         """
-        self._adopt(self._built.resized(as_specs(inputs, dims)))
+        self._built.resize(as_specs(inputs, dims))
+        self._follow(keep_data=False)
+        return self
+
+    @property
+    def resize_method(self) -> Method:
+        """How the model takes its shapes: "dynamic", "repaired" or "row_by_row"."""
+        return self._built.program.variant.method
+
+    def infer_shapes(
+        self, inputs: Resizable | None = None, values: Mapping[str, Any] | None = None
+    ) -> dict[str, InputSpec]:
+        """The output specs for these input shapes, and these inputs' values, without running."""
+        program = self._built.program
+        data = as_feeds(values or {}, program.signature)
+        ports = program.infer_shapes(as_specs(inputs or {}), data)
+        return {port.name: spec_of(port) for port in ports}
+
+    def get_feature_maps(self) -> list[Tensor]:
+        """Copies of the weights: every floating-point constant of the graph."""
+        return [Tensor(array, name) for name, array in weights_of(self._built.current()).items()]
+
+    def update_feature_maps(self, feature_maps: Weights) -> Self:
+        """Replace some weights, by name. If any does not fit, none is replaced."""
+        self._built.update_weights(as_weights(feature_maps))
+        release_free_memory()
+        return self
+
+    def export(
+        self,
+        file_name: str | os.PathLike[str],
+        quantization_type: int = 0,
+        is_only_export_infer: bool = True,
+        output_tensor_names: Sequence[str] | None = None,
+        *,
+        enc_key: Key | None = None,
+        enc_mode: str | None = "AES-GCM",
+    ) -> Self:
+        """Write ONNX with the current weights and shapes; `quantization_type=1` makes them int8.
+
+        A model that was decrypted is encrypted again with its key, unless `enc_mode` is None.
+        """
+        session = self._built
+        opened_with = session.program.origin.cipher
+        own_key = opened_with.key if opened_with else None
+        key = own_key if enc_key is None else key_bytes(enc_key)
+        if enc_key is not None and enc_mode is None:
+            raise InvalidRequest("enc_key needs an enc_mode")
+        cipher = None if key is None or enc_mode is None else Cipher(key, enc_mode)
+        model = session.export(
+            quantization_type, output_tensor_names, with_loss=not is_only_export_infer
+        )
+        write_model(model, Path(file_name), cipher)
+        return self
+
+    def set_train_mode(self, train: bool) -> Self:
+        """Switching either way applies the gradients of an unfinished virtual batch."""
+        self._built.set_train_mode(bool(train))
+        self._follow(keep_data=True)
+        return self
+
+    def get_train_mode(self) -> bool:
+        return self._built.is_training
+
+    def run_step(self, inputs: object = None) -> list[Tensor]:
+        """The same as `predict`: a training step in train mode, where `loss` comes first."""
+        return self.predict(inputs)
+
+    def set_learning_rate(self, learning_rate: float) -> Self:
+        self._built.trainer.set_learning_rate(learning_rate)
+        return self
+
+    def setup_virtual_batch(
+        self, virtual_batch_multiplier: int, learning_rate: float = -1.0, momentum: float = -1.0
+    ) -> Self:
+        """Update once in so many steps. A negative rate takes the mean of their gradients."""
+        self._built.trainer.setup_virtual_batch(virtual_batch_multiplier, learning_rate, momentum)
         return self
 
     def free(self) -> None:
         """Give the memory back. Any later call but this one raises."""
-        for tensor in (*self._inputs.values(), *self._outputs.values()):
-            retire(tensor)
-        self._program, self._freed = None, True
+        self._inputs.retire()
+        self._outputs.retire()
+        self._session, self._freed = None, True
         release_free_memory()
 
     def __enter__(self) -> Self:
@@ -145,64 +237,35 @@ class Model:
     getOutputByTensorName = get_output_by_tensor_name
     getOutputsByNodeName = get_outputs_by_node_name
     getOutputTensorNames = get_output_tensor_names
+    inferShapes = infer_shapes
+    getFeatureMaps = get_feature_maps
+    updateFeatureMaps = update_feature_maps
+    setTrainMode = set_train_mode
+    getTrainMode = get_train_mode
+    runStep = run_step
+    setLearningRate = set_learning_rate
+    setupVirtualBatch = setup_virtual_batch
 
     @property
-    def _built(self) -> Program:
-        if (program := self._program) is None:
+    def _built(self) -> Session:
+        if (session := self._session) is None:
             raise InvalidState(
                 "this model was freed" if self._freed else "this model is not built; call build"
             )
-        return program
+        return session
 
     @property
     def _signature(self) -> Signature:
         return self._built.signature
 
-    def _adopt(self, program: Program) -> None:
-        """Serve a new program through the tensors that callers already hold."""
-        signature = program.signature
-        for ports, tensors in (signature.inputs, self._inputs), (signature.outputs, self._outputs):
-            for name, port in ports.items():
-                tensors[name] = bind(port, None, tensors.get(name))
-        self._program = program
+    def _follow(self, *, keep_data: bool) -> None:
+        self._inputs.follow(self._signature.inputs.values(), keep_data=keep_data)
+        self._outputs.follow(self._signature.outputs.values(), keep_data=keep_data)
 
-    def _feeds(self, inputs: object) -> Mapping[str, Any]:
-        ports = self._signature.main_inputs
-        if inputs is None:
-            return {name: t for name, t in self._inputs.items() if held_value(t) is not None}
-        if isinstance(inputs, Mapping):
-            return inputs
-        if isinstance(inputs, list | tuple) and _is_one_item_per_input(inputs, len(ports)):
-            names = [item.name for item in inputs if isinstance(item, Tensor)]
-            if len(set(names)) != len(inputs) or not all(name in self._inputs for name in names):
-                if len(inputs) != len(ports):
-                    raise InvalidRequest(f"the model has {len(ports)} inputs, got {len(inputs)}")
-                names = [port.name for port in ports]
-            return dict(zip(names, inputs, strict=True))
-        return {self._signature.only_input().name: inputs}
+    def _refine_input(self, tensor: Tensor, shape: Shape) -> None:
+        self._built.refine_input(tensor.name, shape)
+        self._follow(keep_data=True)
 
-
-def _is_one_item_per_input(items: Sequence[object], inputs: int) -> bool:
-    """Plain nested lists for a model of one input are that input's data."""
-    return inputs != 1 or all(hasattr(item, "__array__") for item in items)
-
-
-def as_specs(inputs: Resizable, dims: Sequence[Dims] | None = None) -> list[InputSpec]:
-    """Any of `resize`'s argument forms as a list of specs."""
-    if isinstance(inputs, Mapping) and dims is None:
-        return [
-            shape.model_copy(update={"name": name})
-            if isinstance(shape, InputSpec)
-            else InputSpec(shape, name=name)
-            for name, shape in inputs.items()
-        ]
-    if isinstance(inputs, list | tuple):
-        if dims is None and all(isinstance(item, InputSpec) for item in inputs):
-            return list(inputs)
-        if isinstance(dims, list | tuple) and len(dims) == len(inputs):
-            names = [getattr(item, "name", item) for item in inputs]
-            return [InputSpec(shape, name=name) for name, shape in zip(names, dims, strict=True)]
-    raise InvalidSpec(
-        "resize takes a list of tensors with a list of as many shapes, "
-        "a dict of shapes by name, or a list of InputSpec"
-    )
+    def _refine_output(self, tensor: Tensor, shape: Shape) -> None:
+        self._built.refine_output(tensor.name, shape)
+        self._follow(keep_data=True)

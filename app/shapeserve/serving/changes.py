@@ -4,17 +4,24 @@ import asyncio
 import logging
 import os
 import re
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from shapeserve.errors import InvalidRequest, InvalidState, StorageFailed, quote
+from shapeserve.files import sync_folder
+from shapeserve.formats.writing import to_bytes
+from shapeserve.graph.weights import embed_external_data
+from shapeserve.runtime.program import Program
 from shapeserve.serving.folder import Found
 from shapeserve.serving.loading import Attempt
 from shapeserve.serving.plans import Plan, make_plan
 from shapeserve.serving.registry import Registry
+from shapeserve.serving.served import Served
 from shapeserve.serving.state import Record, StoredResize
-from shapeserve.serving.store import storage_errors, sync_folder
+from shapeserve.serving.store import storage_errors
+from shapeserve.tensors.dtypes import Array
+from shapeserve.tensors.resizing import resize_inputs
 from shapeserve.tensors.spec import InputSpec
 
 log = logging.getLogger(__name__)
@@ -44,23 +51,21 @@ class Changes:
 
     async def resize(self, id: str, specs: Sequence[InputSpec]) -> None:
         async def edit(draft: Draft) -> None:
-            entry = self._registry.entry(id)
-            if entry.plan.unloaded:
-                raise InvalidState(f"model {id!r} is unloaded", hint="load it first")
-            served = entry.current()
-            if entry.failure is not None:
-                raise InvalidState(f"the newest file of {id!r} is bad: {entry.failure.error}")
-            program = await asyncio.to_thread(served.loaded.program.resized, specs)
-            ports = program.signature.inputs.values()
-            for port in ports:
-                least = [dim.low for dim in port.shape.dims or ()]
-                self._settings.limits.check_tensor(port.name, least, port.dtype)
+            served = self.newest(id)
+            program = served.loaded.program
+            shapes = resize_inputs(program.signature, program.origin.exported, specs)
+            for name, shape in shapes.items():
+                least = [dim.low for dim in shape.dims or ()]
+                self._settings.limits.check_tensor(
+                    name, least, program.signature.inputs[name].dtype
+                )
+            program = await asyncio.to_thread(program.with_shapes, shapes)
             config = served.attempt.recipe.config
             resize = StoredResize.of(
-                {port.name: port.shape for port in ports},
+                shapes,
                 config if isinstance(config, str) else config.inputs_text(),
             )
-            draft.update(resizes={**draft.record.resizes, entry.plan.newest: resize})
+            draft.update(resizes={**draft.record.resizes, int(served.version): resize})
             draft.serving = served.attempt.resized_to(program)
 
         await self._change(id, "resize", edit)
@@ -79,18 +84,59 @@ class Changes:
 
             async def edit(draft: Draft) -> None:
                 self._check_id(id)
-                found = self._registry.found.get(id, Found())
-                number = max([draft.record.last_version, *dict(found.versions)]) + 1
-                uploads = {**draft.record.uploads, number: Path(file.name).name}
-                dropped = sorted(uploads)[: -self._settings.keep_versions]
-                draft.update(
-                    last_version=number,
-                    uploads=_without(uploads, *dropped),
-                    resizes=_without(draft.record.resizes, *dropped),
-                    unloaded=False,
-                )
+                self._add_version(id, draft, file, None)
 
             await self._change(id, "upload", edit)
+
+    async def update_weights(
+        self,
+        id: str,
+        weights: Mapping[str, Array],
+        check: Callable[[Served, str], None] = lambda served, file_name: None,
+    ) -> str:
+        """Store the newest version with these weights as the next, and return its number.
+
+        `check` is called under the lock, and may refuse.
+        """
+        self._registry.entry(id)
+        with self._store.new_file() as file:
+
+            async def edit(draft: Draft) -> None:
+                served = self.newest(id)
+                check(served, Path(file.name).name)
+                content = await asyncio.to_thread(_with_weights, served.loaded.program, weights)
+                await asyncio.to_thread(_write, file, bytearray(content), last=True)
+                resized = served.attempt.recipe.resize is not None
+                resize = draft.record.resizes.get(int(served.version)) if resized else None
+                self._add_version(id, draft, file, resize)
+
+            record = await self._change(id, "weight update", edit)
+        return str(record.last_version)
+
+    def newest(self, id: str) -> Served:
+        """The version that a change builds on, if it is in a state to be built on."""
+        entry = self._registry.entry(id)
+        if entry.plan.unloaded:
+            raise InvalidState(f"model {id!r} is unloaded", hint="load it first")
+        served = entry.current()
+        if entry.failure is not None:
+            raise InvalidState(f"the newest file of {id!r} is bad: {entry.failure.error}")
+        return served
+
+    def _add_version(
+        self, id: str, draft: Draft, file: BinaryIO, resize: StoredResize | None
+    ) -> None:
+        found = self._registry.found.get(id, Found())
+        number = max([draft.record.last_version, *dict(found.versions)]) + 1
+        uploads = {**draft.record.uploads, number: Path(file.name).name}
+        resizes = draft.record.resizes | ({number: resize} if resize else {})
+        dropped = sorted(uploads)[: -self._settings.keep_versions]
+        draft.update(
+            last_version=number,
+            uploads=_without(uploads, *dropped),
+            resizes=_without(resizes, *dropped),
+            unloaded=False,
+        )
 
     async def load(self, id: str) -> None:
         async def edit(draft: Draft) -> None:
@@ -124,7 +170,7 @@ class Changes:
 
         await self._change(id, f"delete version {version}" if version else "delete", edit)
 
-    async def _change(self, id: str, what: str, edit: Callable[[Draft], Awaitable[None]]) -> None:
+    async def _change(self, id: str, what: str, edit: Callable[[Draft], Awaitable[None]]) -> Record:
         registry = self._registry
         async with self._store.locked(self._settings.load_timeout_seconds * 2):
             await registry.refresh()
@@ -148,6 +194,7 @@ class Changes:
             log.info("model %r: %s is stored", id, what)
             # Still under the lock, so that the reply describes this change and not a later one.
             await registry.team.announce(id)
+            return draft.record
 
     async def _prepare(
         self, before: Plan | None, after: Plan | None, draft: Draft
@@ -175,6 +222,13 @@ class Changes:
         for other in self._registry.entries:
             if other.casefold() == id.casefold():
                 raise InvalidState(f"{id!r} differs from the model {other!r} only by letter case")
+
+
+def _with_weights(program: Program, weights: Mapping[str, Array]) -> bytes:
+    """A file that stands alone, and is encrypted if the program's was."""
+    file = program.origin.file.with_weights(weights).read()
+    embed_external_data(file.model, file.data_dir)
+    return to_bytes(file.model, file.cipher)
 
 
 def _without(items: dict[int, Any], *numbers: int) -> dict[int, Any]:

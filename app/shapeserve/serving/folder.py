@@ -6,20 +6,24 @@ everything on a network file system.
 
 import hashlib
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 
-from shapeserve.errors import InvalidSettings, listing
+from shapeserve.errors import InvalidModel, InvalidSettings, listing
+from shapeserve.formats.operators import entry_names, is_description
 from shapeserve.formats.source import Stamp, stamp
 
-MODEL_SUFFIXES = (".onnx",)
+# In order of preference. The last three cannot load, and are listed so that they can say why.
+MODEL_SUFFIXES = (".onnx", ".mindir", ".json", ".ms", ".om", ".air")
+_SNIFFED_BYTES = 1 << 16
 
 
 @dataclass(frozen=True)
 class UserFile:
     path: Path
     stamp: Stamp
+    entry: str | None = None  # which operator of a description file
 
 
 @dataclass(frozen=True)
@@ -66,7 +70,7 @@ class Folder:
     def _list(self) -> dict[str, Found]:
         entries = _visible(self._root)
         configs = {entry.stem: entry for entry in entries if entry.suffix == ".toml"}
-        claims: dict[str, list[tuple[str, dict[int, Path]]]] = {}
+        claims: dict[str, list[tuple[str, dict[int, UserFile]]]] = {}
         for id, versions in self._models(entries):
             claims.setdefault(self._renamed.get(id, id).casefold(), []).append((id, versions))
         found = {id: Found(config=_user_file(path)) for id, path in configs.items()}
@@ -74,19 +78,20 @@ class Folder:
             id = self._renamed.get(own_id, own_id)
             places = (configs.get(id), configs.get(own_id), self._root / own_id / f"{own_id}.toml")
             found[id] = Found(
-                tuple((n, UserFile(path, stamp(path))) for n, path in sorted(versions.items())),
+                tuple(sorted(versions.items())),
                 next(filter(None, map(_user_file, places)), None),
-                tuple(str(max(files.values()).relative_to(self._root)) for _, files in others),
+                tuple(str(files[max(files)].path.relative_to(self._root)) for _, files in others),
             )
         return found
 
-    def _models(self, entries: list[Path]) -> list[tuple[str, dict[int, Path]]]:
+    def _models(self, entries: list[Path]) -> list[tuple[str, dict[int, UserFile]]]:
         if not self._is_folder:
-            return [(self._path.stem, {1: self._path})] if stamp(self._path) else []
+            file = _user_file(self._path)
+            return (_models_of(file) or [(self._path.stem, {1: file})]) if file else []
         models = [(self._root.resolve().name, _numbered(entries))]
-        for entry in entries:
-            if entry.suffix.lower() in MODEL_SUFFIXES and stamp(entry):
-                models.append((entry.stem, {1: entry}))
+        for entry in sorted(entries, key=_preference):
+            if entry.suffix.lower() in MODEL_SUFFIXES and (file := _user_file(entry)):
+                models += _models_of(file)
             elif not _is_version(entry.name):
                 inner = _visible(entry)
                 lone = _model_in(inner)
@@ -105,14 +110,41 @@ def _is_version(name: str) -> bool:
     return name.isascii() and name.isdigit() and name[0] != "0" and len(name) < 19
 
 
-def _numbered(entries: list[Path]) -> dict[int, Path]:
+def _numbered(entries: list[Path]) -> dict[int, UserFile]:
     files = {int(e.name): _model_in(_visible(e)) for e in entries if _is_version(e.name)}
-    return {version: path for version, path in files.items() if path}
+    return {version: file for version, file in files.items() if file}
 
 
-def _model_in(entries: list[Path]) -> Path | None:
-    names = [f"model{suffix}" for suffix in MODEL_SUFFIXES]
-    return next((entry for entry in entries if entry.name in names and stamp(entry)), None)
+def _preference(path: Path) -> int:
+    suffix = path.suffix.lower()
+    return MODEL_SUFFIXES.index(suffix) if suffix in MODEL_SUFFIXES else len(MODEL_SUFFIXES)
+
+
+def _model_in(entries: list[Path]) -> UserFile | None:
+    named = [e for e in entries if e.stem == "model" and e.suffix.lower() in MODEL_SUFFIXES]
+    files = filter(None, map(_user_file, sorted(named, key=_preference)))
+    return next((file for file in files if _models_of(file)), None)
+
+
+def _models_of(file: UserFile) -> list[tuple[str, dict[int, UserFile]]]:
+    """One for a model file, one for each operator of a description, and none for other JSON."""
+    stem = file.path.stem
+    names = _operators(file) if file.path.suffix.lower() == ".json" else ("",)
+    if len(names) == 1:
+        return [(stem, {1: file})]
+    return [(f"{stem}.{name}", {1: replace(file, entry=name)}) for name in names]
+
+
+@lru_cache(maxsize=4096)
+def _operators(file: UserFile) -> tuple[str, ...]:
+    try:
+        with file.path.open("rb") as stream:
+            start = stream.read(_SNIFFED_BYTES)
+            return tuple(entry_names(start + stream.read())) if is_description(start) else ()
+    except OSError:
+        return ()
+    except InvalidModel:
+        return ("",)  # loading it will report what is wrong
 
 
 def _user_file(path: Path | None) -> UserFile | None:

@@ -12,6 +12,7 @@ import numpy as np
 
 from shapeserve.engine import RunControl
 from shapeserve.errors import InferenceFailed, InvalidModel, InvalidSettings, ShapeserveError
+from shapeserve.formats.model_file import ModelFile
 from shapeserve.formats.source import FileSource, Stamp, stamp
 from shapeserve.runtime.batching import Verdict
 from shapeserve.runtime.context import Context
@@ -83,7 +84,7 @@ def load(
         # A fresh copy, because the traceback would keep the half-loaded model alive.
         attempt.error = copy.copy(error)
     except Exception as error:
-        log.exception("unexpected failure while loading %s", recipe.path)
+        log.exception("unexpected failure while loading %s", recipe.file.path)
         attempt.error = InvalidModel(f"the model could not be loaded ({type(error).__name__})")
     return attempt
 
@@ -95,10 +96,11 @@ def _load(attempt: Attempt, settings: Settings, like: Attempt | None) -> Loaded:
     if like and like.loaded:
         program = like.loaded.program
     else:
-        source = FileSource(recipe.path, alone=recipe.uploaded)
+        source = FileSource(recipe.file.path, alone=recipe.uploaded)
+        file = ModelFile(source, settings.model_keys, entry=recipe.file.entry)
         attempt.companions = source.companions
         context = Context(config.threads or settings.threads, config.device or settings.device)
-        program = Program.load(source, context)
+        program = Program.load(file, context)
     program = program.with_shapes(recipe.resize or _configured_shapes(config, program))
 
     if not (settings.batching if config.batching is None else config.batching):
@@ -121,10 +123,9 @@ def _configured_shapes(config: ModelConfig, program: Program) -> dict[str, Shape
     if not config.inputs:
         return {}
     try:
-        ports = resize_inputs(exported, exported, config.input_specs(exported))
+        return resize_inputs(exported, exported, config.input_specs(exported))
     except ShapeserveError as error:
         raise InvalidSettings(f"in the model's settings file: {error}") from error
-    return {port.name: port.shape for port in ports}
 
 
 def _warm_up(program: Program) -> Feeds:

@@ -2,10 +2,8 @@
 
 from dataclasses import dataclass, field
 from functools import lru_cache
-from pathlib import Path
 
 from shapeserve.errors import InvalidSettings
-from shapeserve.formats.source import Stamp
 from shapeserve.serving.folder import Found, UserFile
 from shapeserve.serving.model_config import ModelConfig, read_config
 from shapeserve.serving.state import Record, State
@@ -17,8 +15,7 @@ from shapeserve.tensors.shapes import Shape
 class Recipe:
     """All that decides how one version loads. Equal recipes give the same model."""
 
-    path: Path
-    stamp: Stamp
+    file: UserFile
     uploaded: bool
     config: ModelConfig | str  # or what is wrong with it
     resize: dict[str, Shape] | None
@@ -71,7 +68,7 @@ def make_plan(id: str, found: Found, stored: Record | None, store: Store) -> Pla
             )
             resize = None
         shapes = resize.input_shapes() if resize else None
-        versions[number] = Recipe(file.path, file.stamp, number in record.uploads, config, shapes)
+        versions[number] = Recipe(file, number in record.uploads, config, shapes)
     return Plan(id, found, stored, versions, notices) if versions else None
 
 

@@ -1,13 +1,17 @@
 """The server's settings. Each field is also a flag and a `SHAPESERVE_*` variable."""
 
 import ipaddress
+import os
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, SecretStr, ValidationError, field_validator
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from shapeserve.errors import InvalidSettings, explain
+from shapeserve.formats.key_files import read_keys
+from shapeserve.tensors.convert import MAX_TENSOR_BYTES
 from shapeserve.wire.limits import Limits
 
 _MIB = 1 << 20
@@ -53,10 +57,15 @@ class Settings(BaseSettings):
     poll_seconds: Seconds = 0.5
     """How often the served folder and the stored state are checked for changes."""
 
+    max_training_jobs: Count = 2
+    """Training jobs that may run at once."""
+
     api_key: SecretStr | None = None
     """The key for inference and metadata. Without one, those are open."""
     admin_key: SecretStr | None = None
     """The key for routes that change or reveal a model."""
+    key_file: Annotated[tuple[Path, ...], NoDecode] = ()
+    """A file with a key for encrypted models, raw or in hex. May be repeated."""
     tls_cert: Path | None = None
     """A PEM certificate chain; turns HTTPS on."""
     tls_key: Path | None = None
@@ -65,8 +74,8 @@ class Settings(BaseSettings):
     max_body_bytes: Count = 256 * _MIB
     """The largest request body, both as sent and expanded."""
     max_upload_bytes: Count = 2048 * _MIB
-    """The largest uploaded model."""
-    max_tensor_bytes: Count = 512 * _MIB
+    """The largest uploaded model, or set of weights."""
+    max_tensor_bytes: Count = MAX_TENSOR_BYTES
     """The largest input or output tensor."""
     max_json_depth: Annotated[int, Field(ge=4, le=200)] = 64
     """The deepest nesting in a JSON body."""
@@ -108,6 +117,18 @@ class Settings(BaseSettings):
         if text == "":
             raise ValueError("a key cannot be blank")
         return SecretStr(text) if text else None
+
+    @field_validator("key_file", mode="before")
+    @classmethod
+    def _split_paths(cls, paths: object) -> object:
+        if isinstance(paths, str):
+            return paths.split(os.pathsep)
+        return [paths] if isinstance(paths, Path) else paths
+
+    @cached_property
+    def model_keys(self) -> tuple[bytes, ...]:
+        """Read once, since a key file may be a pipe."""
+        return read_keys(self.key_file)
 
     @property
     def folder(self) -> Path:

@@ -18,6 +18,7 @@ from typing import BinaryIO
 from pydantic import ValidationError
 
 from shapeserve.errors import Overloaded, StorageFailed, explain
+from shapeserve.files import replace_file, sync_folder, try_lock
 from shapeserve.serving.state import FORMAT, State
 
 log = logging.getLogger(__name__)
@@ -55,7 +56,7 @@ class Store:
         with self._open_lock() as lock:
             try:
                 async with asyncio.timeout(wait_seconds):
-                    while not _try_lock(lock):
+                    while not try_lock(lock):
                         await asyncio.sleep(_LOCK_POLL_SECONDS)
             except TimeoutError:
                 raise Overloaded("other changes are still being made; try again") from None
@@ -65,7 +66,7 @@ class Store:
         """Call with the lock held. Deletes the files that only the previous state needed."""
         dropped = self.read().files() - state.files()
         with storage_errors():
-            _replace(self.folder / STATE_FILE, state.model_dump_json(indent=1).encode())
+            replace_file(self.folder / STATE_FILE, state.model_dump_json(indent=1).encode())
         with suppress(OSError):
             for name in dropped:
                 self.file(name).unlink(missing_ok=True)
@@ -99,7 +100,7 @@ class Store:
                 with self._open_lock() as lock:
                     fcntl.flock(lock, fcntl.LOCK_EX)
                     if not path.exists():
-                        _replace(path, secrets.token_urlsafe(32).encode() + b"\n", mode=0o600)
+                        replace_file(path, secrets.token_urlsafe(32).encode() + b"\n", mode=0o600)
             key = path.read_text().strip()
         if not key:
             raise StorageFailed(f"{KEY_FILE} in the state folder is empty; delete it")
@@ -118,10 +119,12 @@ class Store:
         marker.unlink(missing_ok=True)
 
     def _sweep(self, state: State) -> None:
-        """Clear away uploads whose process died: nobody holds the lock on their marker."""
+        """Clear away what dead processes left; nobody holds the lock on such an upload's marker."""
+        for draft in self.folder.glob(".*.draft"):
+            draft.unlink()
         for marker in self.file("").glob(f"*{_PENDING}"):
             with marker.open("ab") as claim:
-                if marker.with_suffix(".model").exists() and _try_lock(claim):
+                if marker.with_suffix(".model").exists() and try_lock(claim):
                     self._settle(marker, state)
 
     def _make_folder(self) -> None:
@@ -157,36 +160,6 @@ def storage_errors() -> Iterator[None]:
         raise StorageFailed(
             f"cannot write to the state folder: {error.strerror}", hint="nothing was changed"
         ) from error
-
-
-def sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def _replace(path: Path, data: bytes, mode: int = 0o644) -> None:
-    draft = path.with_name(f"{path.name}.new")
-    try:
-        draft.unlink(missing_ok=True)
-        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-    sync_folder(path.parent)
-
-
-def _try_lock(file: BinaryIO) -> bool:
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
 
 
 def _parse(text: bytes) -> State:

@@ -11,6 +11,7 @@ from shapeserve.errors import DtypeMismatch, InvalidValue, ShapeMismatch, quote
 from shapeserve.tensors.dtypes import Array, DType, widen
 
 MAX_RANK = 32
+MAX_TENSOR_BYTES = 512 << 20
 EXACT_IN_FLOAT64 = 2**53
 
 _NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf, None: math.nan}

@@ -69,6 +69,7 @@ _BY_NAME = {
     for spelling in (dtype.name, dtype.onnx_name, dtype.protocol_name)
 }
 _BY_NAME |= {"half": _BY_NAME["float16"], "str": STRING, "object": STRING}
+INT64 = _BY_NAME["int64"]
 
 
 def widen(array: Array) -> Array:

@@ -1,4 +1,4 @@
-"""The rules of `resize`: from a signature and some specs to the new input ports."""
+"""The rules of `resize`: from a signature and some specs to the new input shapes."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,20 +6,44 @@ from dataclasses import replace
 from shapeserve.errors import DtypeMismatch, InvalidSpec, ShapeMismatch, quote
 from shapeserve.tensors.shapes import Dim, Shape
 from shapeserve.tensors.signature import Port, Signature
-from shapeserve.tensors.spec import InputSpec, shape_of
+from shapeserve.tensors.spec import InputSpec
 
 
 def resize_inputs(
     current: Signature, exported: Signature, specs: Sequence[InputSpec]
-) -> list[Port]:
+) -> dict[str, Shape]:
     """Pin, bound or reopen the dims in `specs`, and the dims that share their names."""
     changed = {
         port.name: replace(port, shape=_resize_shape(port, exported.inputs[port.name], spec))
         for port, spec in zip(_targets(current, specs), specs, strict=True)
     }
+    _tie_new_batches(changed, current, exported)
     shared = _shared_dims(list(changed.values()))
     ports = [changed.get(name, port) for name, port in current.inputs.items()]
-    return [_follow(port, shared) for port in ports]
+    return {port.name: _follow(port, shared).shape for port in ports}
+
+
+def opens_batch(shape: Shape, exported: Shape) -> bool:
+    """Whether `shape` gives other batches to an input that was exported with a batch of one."""
+    return bool(shape.dims and exported.dims) and exported[0] == 1 != shape[0]
+
+
+def _tie_new_batches(changed: dict[str, Port], current: Signature, exported: Signature) -> None:
+    """A static export names no dims, but the rows of its inputs belong together."""
+    opened = [
+        port
+        for port in (current.inputs | changed).values()
+        if opens_batch(port.shape, exported.inputs[port.name].shape)
+    ]
+    name = next(filter(None, ((port.shape.dims or ())[0].name for port in opened)), None)
+    if name is None:
+        name = "batch"
+        while any(axis for _, axis in current.named_dims().get(name, ())):
+            name += "'"
+    for port in opened:
+        if port.name in changed:
+            batch, *others = port.shape.dims or ()
+            changed[port.name] = replace(port, shape=Shape([replace(batch, name=name), *others]))
 
 
 def _targets(signature: Signature, specs: Sequence[InputSpec]) -> list[Port]:
@@ -39,7 +63,7 @@ def _targets(signature: Signature, specs: Sequence[InputSpec]) -> list[Port]:
 
 def _resize_shape(port: Port, exported: Port, spec: InputSpec) -> Shape:
     _check_resizable(port, spec)
-    wanted = shape_of(spec).dims
+    wanted = spec.get_shape().dims
     if wanted is None:
         return exported.shape
     if exported.shape.dims is not None and len(wanted) != len(exported.shape.dims):

@@ -1,7 +1,7 @@
 """A model's inputs and outputs, and the check that a request fits them."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NoReturn, TypeAlias
 
 from shapeserve.errors import (
@@ -16,6 +16,7 @@ from shapeserve.errors import (
 )
 from shapeserve.tensors.convert import from_lists, to_array
 from shapeserve.tensors.dtypes import Array, DType
+from shapeserve.tensors.selected_rows import SelectedRows
 from shapeserve.tensors.shapes import Dim, Shape
 
 # An array; a list for a sequence; a dict for a map; None for an absent optional.
@@ -36,9 +37,16 @@ class Port:
     has_default: bool = False  # an initializer stands in for it
     labels: tuple[str, ...] | tuple[int, ...] | None = None  # of the last axis
 
+    def __str__(self) -> str:
+        kind = "" if self.kind == "tensor" else f"{self.kind} of "
+        return f"{self.name}  {kind}{self.dtype} {self.shape}"
+
     def convert(self, data: object) -> Value:
         """The caller's data in the form and dtype that the engine takes."""
         if self.kind == "tensor":
+            if isinstance(data, SelectedRows):
+                check_shape(self.name, self.shape, data.dense_shape)
+                return data.astype(self.dtype, self.name).to_dense()
             return to_array(data, self.dtype, self.name)
         if self.kind == "sequence":
             if not isinstance(data, list | tuple):
@@ -82,6 +90,14 @@ class Signature:
                     places.setdefault(dim.name, []).append((port.name, axis))
         return places
 
+    def shapes(self) -> dict[str, Shape]:
+        return {port.name: port.shape for port in self.inputs.values()}
+
+    def with_shapes(self, shapes: Mapping[str, Shape]) -> "Signature":
+        """The same ports, with these shapes for some of the inputs."""
+        inputs = (replace(p, shape=shapes.get(p.name, p.shape)) for p in self.inputs.values())
+        return Signature(inputs, self.outputs.values())
+
     def dim(self, tensor: str, axis: int) -> Dim:
         return (self.inputs[tensor].shape.dims or ())[axis]
 
@@ -93,10 +109,11 @@ class Signature:
 
     def only_input(self) -> Port:
         """The input that a bare tensor is meant for."""
-        if len(self.main_inputs) != 1:
+        required = [port for port in self.main_inputs if not port.optional] or self.main_inputs
+        if len(required) != 1:
             names = listing([port.name for port in self.main_inputs])
             raise InvalidRequest(f"give each tensor its name; the inputs are {names}")
-        return self.main_inputs[0]
+        return required[0]
 
     def select_outputs(self, names: Sequence[str] | None) -> tuple[str, ...]:
         if not names:
@@ -169,9 +186,9 @@ def _likely_mistake(shape: Shape, sizes: tuple[int, ...]) -> str | None:
     dims = shape.dims or ()
     unbatched = len(sizes) == len(dims) - 1
     batch = (dims[0].nearest(1), *sizes) if unbatched else sizes
-    if unbatched and shape.admits(batch):
+    if unbatched and shape.is_compatible_with(batch):
         return f"the batch axis seems to be missing: send shape {list(batch)}"
-    if len(sizes) == len(dims) + 1 and sizes[0] == 1 and shape.admits(sizes[1:]):
+    if len(sizes) == len(dims) + 1 and sizes[0] == 1 and shape.is_compatible_with(sizes[1:]):
         return f"there is one axis too many: send shape {list(sizes[1:])}"
     if len(batch) < 3:
         return None
@@ -180,7 +197,7 @@ def _likely_mistake(shape: Shape, sizes: tuple[int, ...]) -> str | None:
         ("first", "last"): (batch[0], *batch[2:], batch[1]),
     }
     for (sent, wanted), moved in layouts.items():
-        if shape.admits(moved):
+        if shape.is_compatible_with(moved):
             also = ", add the batch axis" if unbatched else ""
             return (
                 f"the data seems to be channels {sent} and the model takes channels {wanted}: "

@@ -17,11 +17,9 @@ from pydantic import (
 from shapeserve.errors import DtypeMismatch, InvalidSpec, explain, quote
 from shapeserve.tensors.convert import MAX_RANK
 from shapeserve.tensors.dtypes import Array, parse_dtype
-from shapeserve.tensors.shapes import Dim, Shape
+from shapeserve.tensors.shapes import Dim, Shape, ShapeLike, read_size
 from shapeserve.tensors.signature import Port
 from shapeserve.tensors.tensor import Tensor
-
-_MAX_SIZE = 2**63 - 1
 
 
 class _Unset(str):
@@ -52,7 +50,7 @@ class InputSpec(BaseModel):
     def __init__(
         self,
         /,
-        shape: Sequence[int | None] | None = _NO_SHAPE,
+        shape: Sequence[int | None] | Shape | None = _NO_SHAPE,
         dtype: str | np.dtype[Any] | type = _FLOAT32,
         name: str | None = None,
         stop_gradient: bool = False,
@@ -69,6 +67,8 @@ class InputSpec(BaseModel):
             "shape_range": shape_range,
             "dim_names": dim_names,
         }
+        if isinstance(shape, Shape):
+            fields |= {k: v for k, v in _shape_fields(shape).items() if k == "shape" or v}
         given = {key: value for key, value in fields.items() if not isinstance(value, _Unset)}
         try:
             super().__init__(**given, **unknown)
@@ -82,7 +82,7 @@ class InputSpec(BaseModel):
             return None
         if not isinstance(shape, list | tuple | np.ndarray):
             raise InvalidSpec(f"expected a list of dims, got {quote(shape)}")
-        return [_read_size(size) for size in shape]
+        return [read_size(size) for size in shape]
 
     @field_validator("dtype", mode="before")
     @classmethod
@@ -135,32 +135,46 @@ class InputSpec(BaseModel):
         sizes = batch_size if isinstance(batch_size, list | tuple) else [batch_size]
         if len(sizes) != 1 or sizes[0] is None:
             raise InvalidSpec(f"batch takes one integer, got {quote(batch_size)}")
-        dims = (*(Shape.of([_read_size(sizes[0])]).dims or ()), *self._known_dims("batch"))
-        return self._become(dims)
+        return self._become(Shape([read_size(sizes[0]), *self._known_dims("batch")]))
 
     def unbatch(self) -> Self:
         """Drop the first axis, in place."""
         dims = self._known_dims("unbatch")
         if not dims:
             raise InvalidSpec("cannot unbatch a scalar")
-        return self._become(dims[1:])
+        return self._become(Shape(dims[1:]))
+
+    def get_shape(self) -> Shape:
+        """The shape with its ranges and names."""
+        if self.shape is None:
+            return Shape(None)
+        ranges = iter(self.shape_range or ())
+        dims = []
+        for size, name in zip(self.shape, self.dim_names or [None] * len(self.shape), strict=True):
+            low, high = (size, size) if size >= 0 else next(ranges, (0, -1))
+            dims.append(Dim(low, None if high < 0 else high, name or None))
+        return Shape(dims)
+
+    def set_shape(self, shape: ShapeLike) -> Self:
+        """Refine what is unknown, in place. A contradiction raises."""
+        return self._become(self.get_shape().merge_with(shape))
 
     def check(self, data: object) -> Array:
         """Return `data` as an array of this dtype, or raise what a request would get."""
-        port = Port(self.name or "input_0", parse_dtype(self.dtype), shape_of(self))
+        port = Port(self.name or "input_0", parse_dtype(self.dtype), self.get_shape())
         array: Array = port.convert(data)
         port.check(array)
         return array
 
     def _known_dims(self, action: str) -> tuple[Dim, ...]:
-        dims = shape_of(self).dims
+        dims = self.get_shape().dims
         if dims is None:
             raise InvalidSpec(f"cannot {action} a spec of unknown rank")
         return dims
 
-    def _become(self, dims: tuple[Dim, ...]) -> Self:
+    def _become(self, shape: Shape) -> Self:
         # The three fields are valid only together, so they cannot be assigned one by one.
-        self.__dict__.update(_shape_fields(Shape(dims)))
+        self.__dict__.update(_shape_fields(shape))
         return self
 
     def __hash__(self) -> int:
@@ -177,19 +191,8 @@ class InputSpec(BaseModel):
     __str__ = __repr__
 
 
-def shape_of(spec: InputSpec) -> Shape:
-    if spec.shape is None:
-        return Shape(None)
-    ranges = iter(spec.shape_range or ())
-    dims = []
-    for size, name in zip(spec.shape, spec.dim_names or [None] * len(spec.shape), strict=True):
-        low, high = (size, size) if size >= 0 else next(ranges, (0, -1))
-        dims.append(Dim(low, None if high < 0 else high, name or None))
-    return Shape(tuple(dims))
-
-
 def spec_of(port: Port) -> InputSpec:
-    return InputSpec(dtype=port.dtype.name, name=port.name, **_shape_fields(port.shape))
+    return InputSpec(port.shape, port.dtype.name, port.name)
 
 
 def _shape_fields(shape: Shape) -> dict[str, Any]:
@@ -204,20 +207,10 @@ def _shape_fields(shape: Shape) -> dict[str, Any]:
     }
 
 
-def _read_size(size: object) -> int:
-    if size is None:
-        return -1
-    if isinstance(size, bool) or not isinstance(size, int | np.integer):
-        raise InvalidSpec(f"a dim is an integer, or -1 or None if it is free; got {quote(size)}")
-    if not -1 <= size <= _MAX_SIZE:
-        raise InvalidSpec(f"{quote(size)} is not a size; write -1 for a free dim")
-    return int(size)
-
-
 def _read_range(pair: object) -> tuple[int, int]:
     if not isinstance(pair, list | tuple) or len(pair) != 2:
         raise InvalidSpec(f"a range is [min, max], got {quote(pair)}")
-    low, high = map(_read_size, pair)
+    low, high = map(read_size, pair)
     if low < 0 or 0 <= high < low:
         raise InvalidSpec(f"a range needs 0 <= min <= max, or a max of -1; got {[low, high]}")
     return low, high

@@ -1,14 +1,18 @@
 """`Tensor`: a named holder of data, like MindSpore Lite's MSTensor."""
 
 import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from shapeserve.errors import InvalidState, ShapeMismatch
+from shapeserve.errors import DtypeMismatch, InvalidState, ShapeMismatch
+from shapeserve.tensors.convert import cast
 from shapeserve.tensors.dtypes import STRING, Array, parse_dtype
-from shapeserve.tensors.shapes import Shape
+from shapeserve.tensors.selected_rows import SelectedRows
+from shapeserve.tensors.shapes import Shape, ShapeLike
 from shapeserve.tensors.signature import Port, Value
 
 
@@ -18,6 +22,7 @@ class Tensor:
     _port: Port
     _value: Value
     _freed = False
+    _on_refine: "Callable[[Tensor, Shape], None] | None" = None  # tells the model that owns it
 
     def __init__(self, data: object, name: str = "") -> None:
         try:
@@ -67,6 +72,29 @@ class Tensor:
         self._value = [item.copy() for item in value] if isinstance(value, list) else value.copy()
         return self
 
+    def get_shape(self) -> Shape:
+        """The static shape: what is known whatever the data. `shape` is the dynamic one."""
+        if self._on_refine is None and not self._port.shape and isinstance(self._value, np.ndarray):
+            return Shape(self._value.shape)
+        return self._port.shape
+
+    def set_shape(self, shape: ShapeLike) -> Self:
+        """Refine the static shape; later data and runs are held to it. A contradiction raises."""
+        self._check_alive()
+        merged = self._port.shape.merge_with(shape)
+        if isinstance(self._value, np.ndarray):
+            merged.merge_with(self._value.shape)
+        if self._on_refine is None:
+            self._port = replace(self._port, shape=merged)
+        else:
+            self._on_refine(self, merged)
+        return self
+
+    def reshape(self, shape: Sequence[int]) -> "Tensor":
+        """A new tensor with the same elements; one dim may be -1."""
+        array = self.numpy()
+        return Tensor(array.reshape(tuple(Shape(array.shape).reshape(shape))), self.name)
+
     def numpy(self) -> Array:
         """The data, not a copy. A sequence gives a list of arrays."""
         self._check_alive()
@@ -102,6 +130,22 @@ class Tensor:
     getData = numpy
 
 
+def shape(x: object, dtype: DTypeLike = "int32") -> Tensor:
+    """The run-time shape of a tensor, an array or `SelectedRows`, as a 1-D tensor."""
+    wanted = parse_dtype(dtype)
+    if wanted.kind != "int":
+        raise DtypeMismatch(f"a shape's dtype is an integer type, got {wanted}")
+    if isinstance(x, Tensor):
+        x = x.numpy()
+    sizes = x.shape if isinstance(x, np.ndarray | SelectedRows) else Tensor(x).shape
+    return Tensor(cast(np.array(sizes, np.int64), wanted, "shape"))
+
+
+def reshape(x: object, shape: Sequence[int]) -> Tensor:
+    """`Tensor.reshape` for anything that makes a tensor."""
+    return (x if isinstance(x, Tensor) else Tensor(x)).reshape(shape)
+
+
 def bind(port: Port, value: Value = None, tensor: Tensor | None = None) -> Tensor:
     """Point a tensor, or a new one, at a model's port. This is the model's side of `Tensor`."""
     bound = tensor or Tensor.__new__(Tensor)
@@ -109,9 +153,15 @@ def bind(port: Port, value: Value = None, tensor: Tensor | None = None) -> Tenso
     return bound
 
 
+def owned(port: Port, on_refine: Callable[[Tensor, Shape], None]) -> Tensor:
+    tensor = bind(port)
+    tensor._on_refine = on_refine
+    return tensor
+
+
 def held_value(tensor: Tensor) -> Value:
     return tensor._value
 
 
 def retire(tensor: Tensor) -> None:
-    tensor._value, tensor._freed = None, True
+    tensor._value, tensor._freed, tensor._on_refine = None, True, None

@@ -9,7 +9,7 @@ import numpy as np
 import orjson
 
 from shapeserve.tensors.dtypes import Array, widen
-from shapeserve.tensors.signature import Port, Value
+from shapeserve.tensors.signature import Feeds, Port, Signature, Value
 
 _MAX_EMPTY_LISTS = 1 << 16
 _SPELLINGS = np.array([b'"NaN"', b'"Infinity"', b'"-Infinity"'], dtype=object)
@@ -21,6 +21,10 @@ def dumps(document: Any) -> bytes:
     except orjson.JSONEncodeError:
         # An error may repeat a lone surrogate or a huge integer from the request.
         return json.dumps(document, default=str).encode()
+
+
+def encode_outputs(results: Feeds, signature: Signature) -> dict[str, Any]:
+    return {name: encode_value(value, signature.outputs[name]) for name, value in results.items()}
 
 
 def encode_value(value: Value, port: Port) -> Any:

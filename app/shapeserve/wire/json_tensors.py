@@ -10,17 +10,20 @@ from shapeserve.errors import (
     DtypeMismatch,
     InvalidRequest,
     ShapeMismatch,
+    ShapeserveError,
     quote,
     suggest,
 )
 from shapeserve.tensors.convert import MAX_RANK, cast, from_lists
-from shapeserve.tensors.dtypes import Array, DType, parse_dtype
-from shapeserve.tensors.signature import Feeds, Port, Signature, Value
+from shapeserve.tensors.dtypes import INT64, Array, DType, parse_dtype
+from shapeserve.tensors.selected_rows import SelectedRows
+from shapeserve.tensors.signature import Feeds, Port, Signature, Value, check_shape
 from shapeserve.wire.json_text import Block, plain
 from shapeserve.wire.limits import Limits
 
 # `labels` is here so that an output can be sent on as an input.
 _TENSOR_KEYS = ("name", "shape", "dtype", "datatype", "data", "fill", "labels", "parameters")
+_SELECTED_ROWS_KEYS = frozenset(("rows", "height", "value"))
 _TENSOR_KEY_SET = frozenset(_TENSOR_KEYS)
 
 
@@ -50,7 +53,7 @@ def _by_name(inputs: Any, signature: Signature) -> Mapping[str, Any]:
 
 def _is_bare(inputs: dict[str, Any], signature: Signature) -> bool:
     takes_map = [port.kind for port in signature.main_inputs] == ["map"]
-    return "data" in inputs or "fill" in inputs or (takes_map and bool(inputs))
+    return not inputs.keys().isdisjoint(("data", "fill", "rows")) or (takes_map and bool(inputs))
 
 
 def named_tensors(tensors: Iterable[Any]) -> dict[str, dict[str, Any]]:
@@ -94,6 +97,8 @@ def decode_tensor(value: Any, port: Port, limits: Limits) -> Array:
     if type(value) is not dict:
         return _restore_empty_axes(_read_data(value, port.dtype, port.name, limits), port)
     _check_keys(value, port.name)
+    if "rows" in value:
+        return _decode_selected_rows(value, port, limits)
     declared = declared_dtype(value, port)
     # Reading as a declared float type first would round values that the model's type can hold.
     dtype = port.dtype if declared.kind == "float" else declared
@@ -108,7 +113,24 @@ def decode_tensor(value: Any, port: Port, limits: Limits) -> Array:
     return array if dtype is port.dtype else cast(array, port.dtype, port.name)
 
 
+def _decode_selected_rows(given: dict[str, Any], port: Port, limits: Limits) -> Array:
+    rows = _read_data(given["rows"], INT64, f"{port.name}.rows", limits)
+    value = _restore_empty_axes(_read_data(given["value"], port.dtype, port.name, limits), port)
+    try:
+        selected = SelectedRows(rows, given["height"], value)
+    except ShapeserveError as error:
+        raise type(error)(f"input {port.name!r}: {error}", tensor=port.name) from error
+    check_shape(port.name, port.shape, selected.dense_shape)
+    limits.check_tensor(port.name, selected.dense_shape, port.dtype)
+    return selected.to_dense(limits.max_tensor_bytes)
+
+
 def _check_keys(tensor: dict[str, Any], name: str) -> None:
+    if not _SELECTED_ROWS_KEYS.isdisjoint(tensor):
+        if tensor.keys() - {"name", "dtype"} != _SELECTED_ROWS_KEYS:
+            message = f"input {name!r}: selected rows have the keys 'rows', 'height' and 'value'"
+            raise InvalidRequest(message, tensor=name)
+        return
     if not _TENSOR_KEY_SET.issuperset(tensor):
         key = next(key for key in tensor if key not in _TENSOR_KEY_SET)
         hint = suggest(key, ("shape", "data", "dtype", "fill"), "keys")

@@ -13,7 +13,7 @@ from numpy.lib import format as npy
 
 from shapeserve.errors import InvalidRequest, quote
 from shapeserve.tensors.dtypes import Array, widen
-from shapeserve.tensors.signature import Feeds, Signature
+from shapeserve.tensors.signature import Feeds, Signature, Value
 from shapeserve.wire.limits import Limits
 
 _NPY_MAGIC = b"\x93NUMPY"
@@ -84,11 +84,16 @@ def read_npz(body: bytes, limits: Limits) -> dict[str, Array]:
     return arrays
 
 
-def write_npz(arrays: Mapping[str, Array]) -> bytes:
+def write_npz(arrays: Mapping[str, Value]) -> bytes:
+    """Absent optionals are left out."""
     # `np.savez` takes the names as keywords, and would trip on an output called "file".
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for name, array in arrays.items():
+            if array is None:
+                continue
+            if not isinstance(array, np.ndarray):
+                raise InvalidRequest(f"{name!r} is not a tensor, so ask for JSON", tensor=name)
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 npy.write_array(member, _portable(array), allow_pickle=False)
     return buffer.getvalue()

@@ -1,5 +1,6 @@
 """What routes are handed, and the two levels of access."""
 
+import asyncio
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -9,9 +10,12 @@ from pydantic import BaseModel
 
 from shapeserve.api.access import Access
 from shapeserve.api.exchange import Exchange, Reply
-from shapeserve.api.inference import Inference
+from shapeserve.api.inference import Inference, read_expanded
+from shapeserve.api.schemas import Envelope, ModelInfo, read_envelope
 from shapeserve.serving.changes import Changes
+from shapeserve.serving.jobs import Jobs
 from shapeserve.serving.registry import Registry
+from shapeserve.wire.json_text import parse_generally
 
 EXCHANGE_KEY = "shapeserve.exchange"
 
@@ -20,6 +24,7 @@ EXCHANGE_KEY = "shapeserve.exchange"
 class Services:
     registry: Registry
     changes: Changes
+    jobs: Jobs
     access: Access
     inference: Inference
 
@@ -51,6 +56,32 @@ async def _require_admin(server: Server, exchange: Current) -> None:
 
 USER = [DOCUMENTED_KEY, Depends(_require_user)]
 ADMIN = [DOCUMENTED_KEY, Depends(_require_admin)]
+
+
+AS_USER: dict[str, Any] = {"dependencies": USER, "response_model_exclude_unset": True}
+AS_ADMIN: dict[str, Any] = {"dependencies": ADMIN, "response_model_exclude_unset": True}
+FILE_BODY = {
+    "requestBody": {
+        "required": True,
+        "content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}},
+    }
+}
+
+
+async def read_body(server: Services, exchange: Exchange) -> bytes:
+    return await exchange.bounded(read_expanded(exchange, server.registry.settings.limits))
+
+
+async def read_json(server: Services, exchange: Exchange, kind: type[Envelope]) -> Envelope:
+    """No body at all is an empty object."""
+    body, limits = await read_body(server, exchange), server.registry.settings.limits
+    return read_envelope(kind, await asyncio.to_thread(parse_generally, body or b"{}", limits))
+
+
+def changed(server: Services, id: str) -> ModelInfo:
+    info = ModelInfo.of(server.registry.entry(id))
+    info.persistent = server.registry.store.persistent
+    return info
 
 
 def respond(reply: Reply) -> Response:

@@ -59,8 +59,7 @@ async def openapi(request: Request, server: Server) -> Response:
 def _model_path(served: Served, general: dict[str, Any]) -> dict[str, Any]:
     signature = served.signature
     inputs, outputs = (
-        ", ".join(f"{port.name} {port.dtype} {port.shape}" for port in ports)
-        for ports in (signature.main_inputs, signature.outputs.values())
+        ", ".join(map(str, ports)) for ports in (signature.main_inputs, signature.outputs.values())
     )
     media = {"schema": request_schema(served), "example": {"inputs": example_inputs(served)}}
     operation = {

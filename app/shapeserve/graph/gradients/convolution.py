@@ -131,7 +131,9 @@ def _kernel_gradient(
         if index is not None:
             patches = b.op("Gather", b.op("Pad", patches, b.ints([0, 0, 1, 0])), index)
         products.append(_correlate(b, patches, slopes, kernel, channels // kernel[1]))
-    by_tap = b.reshape(b.op("Sum", *products) if products[1:] else products[0], -1, math.prod(kernel[:2]))
+    by_tap = b.reshape(
+        b.op("Sum", *products) if products[1:] else products[0], -1, math.prod(kernel[:2])
+    )
     return b.reshape(b.op("Transpose", by_tap), *kernel)
 
 
@@ -188,5 +190,3 @@ def average_pool(b: Builder, site: Site) -> list[str | None]:
     shares = b.op("Mul", site.gradient, b.op("Div", b.like(node, blank), pixels))
     planes = b.reshape(shares, -1, 1, *window.positions)
     return [b.reshape(_spread(b, planes, ones, kernel, window, 1), *image)]
-
-

@@ -80,7 +80,9 @@ def clip(b: Builder, site: Site) -> list[str | None] | None:
 def hard_sigmoid(b: Builder, site: Site) -> list[str | None]:
     y = site.node.output[0]
     inside = b.op("And", b.op("Greater", y, b.number(0, y)), b.op("Less", y, b.number(1, y)))
-    slope = b.op("Mul", b.op("CastLike", inside, y), b.number(attribute(site.node, "alpha", 0.2), y))
+    slope = b.op(
+        "Mul", b.op("CastLike", inside, y), b.number(attribute(site.node, "alpha", 0.2), y)
+    )
     return [b.op("Mul", site.gradient, slope)]
 
 

@@ -1,8 +1,8 @@
 """The only door to ONNX Runtime: sessions go in, arrays and our own errors come out."""
 
+import copy
 import ctypes
 import os
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -11,11 +11,14 @@ import numpy as np
 import onnx
 import onnxruntime as ort  # the package's __init__ has turned its telemetry off
 
+from shapeserve.engine.large import is_too_large, move_weights_out
+from shapeserve.engine.messages import explain
 from shapeserve.errors import InferenceFailed, InvalidModel
 from shapeserve.tensors.dtypes import DTYPES, Array
 from shapeserve.tensors.signature import Feeds, Value
 
 _FATAL_ONLY = 4
+_IN_MEMORY = "weights in memory"
 _MAX_FOLDED_BYTES = 1 << 24
 _OPTIMISATION = {
     "none": ort.GraphOptimizationLevel.ORT_DISABLE_ALL,
@@ -78,12 +81,18 @@ class Engine:
         options.add_session_config_entry(
             "session.model_external_initializers_file_folder_path", str(data_dir or os.devnull)
         )
+        if is_too_large(model):
+            model = copy.deepcopy(model)
+            weights = np.frombuffer(move_weights_out(model, _IN_MEMORY), np.uint8)
+            options.add_external_initializers_from_files_in_memory(
+                [_IN_MEMORY], [weights], [len(weights)]
+            )
         try:
             self._session = ort.InferenceSession(
                 model.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=False
             )
         except Exception as error:  # its exceptions share no narrower base
-            message, node = _explain(error)
+            message, node = explain(error)
             raise InvalidModel(message, **node) from error
         self._session._model_bytes = None  # or the session keeps a second copy of the weights
 
@@ -102,7 +111,7 @@ class Engine:
                 return self._run_narrow(feeds, outputs, options)
             results: list[Value] = self._session.run(outputs, feeds, options)
         except Exception as error:
-            message, node = _explain(error)
+            message, node = explain(error)
             raise InferenceFailed(f"the model refused these inputs: {message}", **node) from error
         return results
 
@@ -144,34 +153,3 @@ def _from_raw(value: Any) -> Array:
     raw = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
     packed = onnx.TensorProto(dims=value.shape(), data_type=value.element_type(), raw_data=raw)
     return onnx.numpy_helper.to_array(packed)
-
-
-_RUNNING = re.compile(
-    r"Non-zero status code returned while running (\w+) node\. Name:'(.*?)' Status Message: "
-)
-_LOADING = re.compile(r"Node \((.*?)\) Op \((\w+)\) (?:\[\w+\] )?")
-_NOISE = re.compile(
-    r"\[ONNXRuntimeError\] : \d+ : \w+ : "
-    # A C++ source line, then the function's name or its whole signature.
-    r"|\S+\.(?:cc|cpp|h):\d+ (?:[^\n]*?::[^\n]*?\)(?: const)?(?:::<lambda\(.*?\)>)?"
-    r"(?: \[with .*?\])? |\S+ )"
-    r"|(?<![^\s\"'\[(])/(?=[^\s\"']+\.\w+[\"'\]])[^\s\"']*/"
-)
-_MAX_MESSAGE = 600
-
-
-def _explain(error: Exception) -> tuple[str, dict[str, str]]:
-    """The engine's message without its C++ locations, and the node that it blames."""
-    text = str(error)
-    if running := _RUNNING.search(text):
-        operator, node, text = running[1], running[2], text[running.end() :]
-    elif loading := _LOADING.search(text):
-        node, operator, text = loading[1], loading[2], text[loading.end() :]
-    else:
-        return _tidy(text), {}
-    where = f"{operator} node {node!r}" if node else f"{operator} node"
-    return f"{where}: {_tidy(text)}", {"node": node, "operator": operator}
-
-
-def _tidy(text: str) -> str:
-    return " ".join(_NOISE.sub("", text[: 8 * _MAX_MESSAGE]).split())[:_MAX_MESSAGE]

@@ -1,0 +1,46 @@
+"""`shapeserve export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from shapeserve.cli.options import Entry, KeyFiles, ModelPath, Shapes, open_program, parse_shapes
+from shapeserve.errors import InvalidSettings
+from shapeserve.formats.key_files import read_keys
+from shapeserve.formats.onnx_file import Cipher
+from shapeserve.formats.writing import write_model
+from shapeserve.runtime.export import export_program
+
+Out = Annotated[Path, typer.Option("--out", "-o", help="The ONNX file to write.")]
+
+
+def export(
+    file: ModelPath,
+    out: Out,
+    shape: Shapes = None,
+    cut_at: Annotated[
+        list[str] | None, typer.Option(help="Make this tensor an output. May be repeated.")
+    ] = None,
+    quantize: Annotated[bool, typer.Option("--quantize", help="Store weights as int8.")] = False,
+    enc_key_file: Annotated[Path | None, typer.Option(help="Encrypt with this key.")] = None,
+    enc_mode: Annotated[str | None, typer.Option(help="AES-GCM or AES-CBC.")] = None,
+    decrypt: Annotated[
+        bool, typer.Option("--decrypt", help="Write an encrypted model as plain ONNX.")
+    ] = False,
+    key_file: KeyFiles = None,
+    entry: Entry = None,
+) -> None:
+    """Write any model as standard ONNX. An encrypted one stays encrypted."""
+    program = open_program(file, key_file, entry)
+    cipher = None if decrypt else program.origin.cipher
+    if enc_key_file is not None:
+        cipher = Cipher(read_keys([enc_key_file])[0], "AES-GCM")
+    if enc_mode is not None:
+        if cipher is None:
+            raise InvalidSettings("--enc-mode needs --enc-key-file")
+        cipher = Cipher(cipher.key, enc_mode)
+    if specs := parse_shapes(shape):
+        program = program.resized(specs)
+    write_model(export_program(program, int(quantize), cut_at), out, cipher)
+    print(f"wrote {out} ({out.stat().st_size:,} bytes{', encrypted' if cipher else ''})")

@@ -1,0 +1,40 @@
+"""Write an ONNX graph, encrypted if asked, so that a reader sees the old file or the new."""
+
+import os
+import secrets
+from pathlib import Path
+
+import onnx
+
+from shapeserve.engine.large import is_too_large, move_weights_out
+from shapeserve.errors import InvalidRequest, TooLarge
+from shapeserve.files import replace_file
+from shapeserve.formats.encrypted import encrypt
+from shapeserve.formats.onnx_file import Cipher
+
+
+def to_bytes(model: onnx.ModelProto, cipher: Cipher | None) -> bytes:
+    if is_too_large(model):
+        raise TooLarge(
+            "the model is over 2 GB, which one ONNX file cannot hold",
+            hint="`shapeserve export` and `Model.export` write it with external data",
+        )
+    return _sealed(model.SerializeToString(), cipher)
+
+
+def write_model(model: onnx.ModelProto, path: Path, cipher: Cipher | None) -> None:
+    """Takes over `model`. Past 2 GB, the weights go to `NAME.data` beside it."""
+    try:
+        if is_too_large(model):
+            data = path.with_name(f"{path.name}.data")
+            # An earlier export must stay whole until the new graph replaces it.
+            if os.path.lexists(data):
+                data = path.with_name(f"{path.name}.{secrets.token_hex(4)}.data")
+            replace_file(data, _sealed(move_weights_out(model, data.name), cipher))
+        replace_file(path, to_bytes(model, cipher))
+    except OSError as error:
+        raise InvalidRequest(f"cannot write {str(path)!r}: {error.strerror}") from error
+
+
+def _sealed(data: bytes, cipher: Cipher | None) -> bytes:
+    return encrypt(data, cipher.key, cipher.mode) if cipher else data

@@ -1,0 +1,107 @@
+"""In-place changes for an exported graph: cut it short, and shrink its weights."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from shapeserve.errors import UnknownTensor, quote, suggest
+from shapeserve.graph.edits import allow_bare_initializers, drop_inputs
+from shapeserve.graph.traverse import (
+    all_graphs,
+    attribute,
+    constants,
+    in_dependency_order,
+    reads,
+    require_standard_opset,
+)
+from shapeserve.tensors.dtypes import Array
+
+_INT8_MAX = 127
+_LEAST_QUANTISED = 64  # below this, the scales and two nodes outweigh the saving
+
+
+def cut(model: onnx.ModelProto, outputs: Sequence[str]) -> None:
+    """Make these tensors the outputs, and drop all that they do not need."""
+    graph = model.graph
+    known = [name for node in graph.node for name in node.output if name]
+    known += [value.name for value in graph.input]
+    for name in set(outputs).difference(known):
+        hint = suggest(name, known, "tensors")
+        raise UnknownTensor(f"unknown tensor {quote(name)}", hint=hint, tensor=str(name)[:200])
+    declared = {output.name: output for output in graph.output}
+    wanted = [declared.get(name) or onnx.ValueInfoProto(name=name) for name in outputs]
+    needed, dropped = set(outputs), set[str]()
+    for node in reversed(in_dependency_order(graph)):
+        if needed.isdisjoint(node.output):
+            dropped.update(node.output)
+        else:
+            needed |= reads(node)
+    for at in reversed(range(len(graph.node))):
+        if dropped.issuperset(graph.node[at].output):
+            del graph.node[at]
+    for at in reversed(range(len(graph.initializer))):
+        if graph.initializer[at].name not in needed:
+            del graph.initializer[at]
+    drop_inputs(graph, {value.name for value in graph.input} - needed)
+    del graph.value_info[:]
+    del graph.output[:]
+    graph.output.extend(wanted)
+
+
+def sort_nodes(graph: onnx.GraphProto) -> None:
+    """The checker wants producers first."""
+    place = {tuple(node.output): at for at, node in enumerate(in_dependency_order(graph))}
+    graph.node.sort(key=lambda node: place[tuple(node.output)])
+
+
+def quantise_weights(model: onnx.ModelProto) -> None:
+    """Store each weight matrix as int8 with a scale for each channel.
+
+    The engine multiplies them out as it loads, so only the file shrinks, and rows stay independent.
+    """
+    allow_bare_initializers(model)
+    require_standard_opset(model)
+    for graph in list(all_graphs(model.graph)):
+        restored = {}
+        for name, tensor in list(constants(graph)):
+            if tensor.data_type in (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE):
+                weight = numpy_helper.to_array(tensor)
+                is_matrix = sum(size > 1 for size in weight.shape) > 1
+                if is_matrix and weight.size >= _LEAST_QUANTISED and np.isfinite(weight).all():
+                    restored[name] = _restoring_nodes(graph, name, weight, tensor.data_type)
+        drop_inputs(graph, restored)
+        for at in reversed(range(len(graph.initializer))):
+            if graph.initializer[at].name in restored:
+                del graph.initializer[at]
+        for at in reversed(range(len(graph.node))):
+            if not restored.keys().isdisjoint(graph.node[at].output):
+                del graph.node[at]
+        graph.node.extend(node for nodes in restored.values() for node in nodes)
+        sort_nodes(graph)
+
+
+def _restoring_nodes(
+    graph: onnx.GraphProto, name: str, weight: Array, data_type: int
+) -> list[onnx.NodeProto]:
+    channel = _channel_axis(graph, name, weight)
+    others = tuple(axis for axis in range(weight.ndim) if axis != channel)
+    peak = np.abs(weight).max(others, keepdims=True).astype(np.float64)
+    scale = np.maximum(peak / _INT8_MAX, np.finfo(weight.dtype).tiny).astype(weight.dtype)
+    steps = np.clip(np.rint(weight / scale), -_INT8_MAX, _INT8_MAX).astype(np.int8)
+    graph.initializer.append(numpy_helper.from_array(steps, f"{name}/int8"))
+    graph.initializer.append(numpy_helper.from_array(scale, f"{name}/scale"))
+    return [
+        helper.make_node("Cast", [f"{name}/int8"], [f"{name}/steps"], to=data_type),
+        helper.make_node("Mul", [f"{name}/steps", f"{name}/scale"], [name]),
+    ]
+
+
+def _channel_axis(graph: onnx.GraphProto, name: str, weight: Array) -> int:
+    """The axis of a layer's outputs, or of a table's rows."""
+    for node in graph.node:
+        multiplies = node.op_type in ("Gemm", "MatMul") and node.input[1] == name
+        if multiplies and not attribute(node, "transB"):
+            return weight.ndim - 1
+    return next(axis for axis, size in enumerate(weight.shape) if size > 1)

@@ -1,0 +1,126 @@
+"""Impossible shapes that the engine loads without complaint, and refuses only when run."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+
+import onnx
+
+from shapeserve.errors import ShapeMismatch
+from shapeserve.graph.traverse import STANDARD_DOMAINS, attribute, describe
+from shapeserve.tensors.shapes import Shape
+
+
+@dataclass(frozen=True)
+class _Site:
+    node: onnx.NodeProto
+    shapes: Mapping[str, Shape]
+    integers: Mapping[str, list[int]]
+
+    def sizes(self, name: str) -> list[int]:
+        """Raises LookupError if the rank is unknown, which ends the check."""
+        return list(self.shapes[name])
+
+    def input(self, position: int) -> list[int]:
+        return self.sizes(self.node.input[position])
+
+
+def _differ(what: str, got: int, wanted: int) -> str | None:
+    return f"takes {wanted} {what}, got {got}" if 0 <= got != wanted >= 0 else None
+
+
+def _reshape(site: _Site) -> str | None:
+    before, after = site.input(0), site.sizes(site.node.output[0])
+    if min(before + after) >= 0 and math.prod(before) != math.prod(after):
+        return f"fixes the size: it cannot make {after} out of {before}"
+    return None
+
+
+def _gemm(site: _Site) -> str | None:
+    left = site.input(0)[0 if attribute(site.node, "transA") else 1]
+    right = site.input(1)[1 if attribute(site.node, "transB") else 0]
+    return _differ("features", left, right)
+
+
+def _window(site: _Site, kernel: list[int]) -> str | None:
+    if attribute(site.node, "auto_pad", b"").startswith(b"SAME"):
+        return None
+    sizes = site.input(0)[2:]
+    pads = attribute(site.node, "pads") or [0] * 2 * len(sizes)
+    dilations = attribute(site.node, "dilations") or [1] * len(sizes)
+    for axis, size in enumerate(sizes):
+        least = (kernel[axis] - 1) * dilations[axis] + 1 - pads[axis] - pads[axis + len(sizes)]
+        if 0 <= size < least:
+            return f"needs at least {least} on axis {axis + 2}, got {size}"
+    return None
+
+
+def _conv(site: _Site) -> str | None:
+    weight = site.input(1)
+    channels = weight[1] * attribute(site.node, "group", 1)
+    return _differ("channels", site.input(0)[1], channels) or _window(site, weight[2:])
+
+
+def _pool(site: _Site) -> str | None:
+    # Pooling rounds towards zero, so the engine takes a window a little larger than its input.
+    strides = attribute(site.node, "strides") or [1] * len(site.input(0)[2:])
+    kernel = attribute(site.node, "kernel_shape")
+    if attribute(site.node, "ceil_mode") or any(
+        d > 1 for d in attribute(site.node, "dilations", ())
+    ):
+        return None
+    return _window(site, [k - 2 * s + 1 for k, s in zip(kernel, strides, strict=True)])
+
+
+def _channel_norm(site: _Site) -> str | None:
+    return _differ("channels", site.input(0)[1], site.input(1)[0])
+
+
+def _broadcasts_to_data(site: _Site) -> str | None:
+    pairs = zip(reversed(site.input(0)), reversed(site.input(1)), strict=False)
+    faults = (_differ("features", got, wanted) for got, wanted in pairs if 1 not in (got, wanted))
+    return next(filter(None, faults), None)
+
+
+def _gather(site: _Site) -> str | None:
+    size = site.input(0)[attribute(site.node, "axis", 0)]
+    needed = max((i + 1 if i >= 0 else -i for i in site.integers[site.node.input[1]]), default=0)
+    return f"reads {needed} positions, got {size}" if 0 <= size < needed else None
+
+
+_CHECKS: dict[str, Callable[[_Site], str | None]] = {
+    "AveragePool": _pool,
+    "BatchNormalization": _channel_norm,
+    "Conv": _conv,
+    "ConvTranspose": lambda site: _differ("channels", site.input(0)[1], site.input(1)[0]),
+    "Gather": _gather,
+    "Gemm": _gemm,
+    "InstanceNormalization": _channel_norm,
+    "LayerNormalization": _broadcasts_to_data,
+    "MaxPool": _pool,
+    "PRelu": _broadcasts_to_data,
+    "Reshape": _reshape,
+    **dict.fromkeys(
+        ("GRU", "LSTM", "RNN"), lambda site: _differ("features", site.input(0)[2], site.input(1)[2])
+    ),
+}
+
+
+def _checked(nodes: Iterable[onnx.NodeProto]) -> list[onnx.NodeProto]:
+    return [node for node in nodes if node.op_type in _CHECKS and node.domain in STANDARD_DOMAINS]
+
+
+def tensors_to_check(nodes: Iterable[onnx.NodeProto]) -> set[str]:
+    return {name for node in _checked(nodes) for name in (*node.input[:2], node.output[0]) if name}
+
+
+def check_nodes(
+    nodes: Iterable[onnx.NodeProto], shapes: Mapping[str, Shape], integers: Mapping[str, list[int]]
+) -> None:
+    for node in _checked(nodes):
+        try:
+            fault = _CHECKS[node.op_type](_Site(node, shapes, integers))
+        except (LookupError, ValueError):
+            continue
+        if fault is not None:
+            raise ShapeMismatch(f"{describe(node)} {fault}", node=node.name, operator=node.op_type)

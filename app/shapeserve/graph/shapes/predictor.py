@@ -1,0 +1,170 @@
+"""From input shapes to output shapes: what the skeleton derives, then what the file claims."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+
+import onnx
+from onnx import helper
+
+from shapeserve.errors import InvalidModel, ShapeMismatch
+from shapeserve.graph.shapes.checks import check_nodes, tensors_to_check
+from shapeserve.graph.shapes.data_dependence import counting_nodes, counts, shaped_by_values
+from shapeserve.graph.shapes.skeleton import Shapes, Skeleton
+from shapeserve.tensors.dtypes import Array
+from shapeserve.tensors.samples import TRIAL_SIZES, sample_shapes
+from shapeserve.tensors.shapes import Dim, Shape
+from shapeserve.tensors.signature import Port, Signature
+
+_TRIALS = 2
+_SYMBOL = "shapeserve/"
+
+
+class ShapePredictor:
+    def __init__(self, model: onnx.ModelProto, data_dir: Path | None, exported: Signature) -> None:
+        self._skeleton = Skeleton(model, data_dir)
+        self._exported = exported
+        nodes = self._skeleton.nodes
+        counting = {n for node in counting_nodes(nodes) for n in (node.input[0], *node.output)}
+        self._inner = (tensors_to_check(nodes) | counting) - {""}
+
+    def output_ports(
+        self, given: Signature, values: Mapping[str, Array] | None = None, *, certain: bool = True
+    ) -> list[Port]:
+        """The outputs for these inputs. Raises if the graph cannot take their shapes.
+
+        Unless `certain`, the file's word is taken even for shapes that depend on values.
+        """
+        values = values or {}
+        try:
+            derived = self._derive(given, values)
+        except ShapeMismatch as error:
+            if self._is_usable():
+                message = f"the model cannot take these shapes: {error}"
+                raise ShapeMismatch(message, **error.details) from error
+            derived = {}
+        doubtful = set(self._exported.outputs) if self._contradicts_file(given) else set[str]()
+        if certain:
+            free = [port.name for port in given.main_inputs if port.name not in values]
+            doubtful |= shaped_by_values(self._skeleton.nodes, free)
+        claims = _Claims(self._exported, given, self._trials(given, values))
+        return [
+            replace(port, shape=claims.settle(port, derived, port.name not in doubtful, certain))
+            for port in self._exported.outputs.values()
+        ]
+
+    def _derive(self, given: Signature, values: Mapping[str, Array]) -> Shapes:
+        """Free dims go in as symbols, and a symbol that comes out is known to be that dim."""
+        symbols: dict[str, Dim] = {}
+
+        def symbol(dim: Dim) -> Dim:
+            if dim.is_fixed:
+                return dim
+            name = f"{_SYMBOL}{dim.name}" if dim.name else f"{_SYMBOL}/{len(symbols)}"
+            symbols[name] = dim
+            return Dim(name=name)
+
+        def ask(labelled: dict[str, onnx.TypeProto]) -> tuple[Shapes, dict[str, str]]:
+            try:
+                shapes, types = self._skeleton.ask(inputs, values, self._inner, labelled)
+            except InvalidModel as error:
+                raise ShapeMismatch(str(error), **error.details) from error
+            return {name: _resolve(shape, symbols) for name, shape in shapes.items()}, types
+
+        inputs = {name: Shape(map(symbol, s.dims or ())) for name, s in _ranked(given).items()}
+        shapes, types = ask({})
+        check_nodes(self._skeleton.nodes, shapes, self._skeleton.integers)
+        labelled = {}
+        for count in counts(self._skeleton.nodes, shapes):
+            name = symbol(count.dim)
+            for tensor, (rank, axis) in count.places.items():
+                dims = [(name.name or name.size) if at == axis else None for at in range(rank)]
+                if tensor not in shapes or shapes[tensor][axis] < 0:
+                    labelled[tensor] = helper.make_tensor_type_proto(_code(types[tensor]), dims)
+        return ask(labelled)[0] if labelled else shapes
+
+    def _is_usable(self) -> bool:
+        """Some graphs do not load without their weights; then a failure says nothing of shapes."""
+        try:
+            self._derive(self._exported, {})
+        except ShapeMismatch:
+            return False
+        return True
+
+    def _contradicts_file(self, given: Signature) -> bool:
+        return any(
+            old.is_fixed and new.size != old.size
+            for name, shape in _ranked(self._exported).items()
+            for old, new in zip(shape.dims or (), given.inputs[name].shape.dims or (), strict=True)
+        )
+
+    def _trials(
+        self, given: Signature, values: Mapping[str, Array]
+    ) -> Iterator[tuple[Signature, Shapes]]:
+        """Inputs at some concrete sizes, with the shapes that follow."""
+        ports = [given.inputs[name] for name in _ranked(given)]
+        if not all(port.shape.is_fully_defined() for port in ports):
+            for rows, size in enumerate(TRIAL_SIZES, start=2):
+                sizes = sample_shapes(ports, rows, size)
+                trial = given.with_shapes({name: Shape(shape) for name, shape in sizes.items()})
+                with suppress(ShapeMismatch):
+                    yield trial, self._derive(trial, values)
+
+
+class _Claims:
+    """What the file declares of its outputs. Exporters get it wrong, so it is put to trials."""
+
+    def __init__(
+        self, exported: Signature, given: Signature, trials: Iterator[tuple[Signature, Shapes]]
+    ) -> None:
+        self._given = given
+        self._sources = {name: places[0] for name, places in exported.named_dims().items()}
+        self._has_free_batch = any(s.dims and s[0] < 0 for s in _ranked(exported).values())
+        self._untried = islice(trials, _TRIALS)  # each costs a load, and few outputs need any
+        self._trials: list[tuple[Signature, Shapes]] = []
+
+    def settle(self, port: Port, derived: Shapes, believable: bool, certain: bool) -> Shape:
+        claimed = port.shape.dims
+        found = derived[port.name].dims if port.name in derived else None
+        if port.kind != "tensor" or (found is None and not claimed):
+            return port.shape
+        if found is None:
+            found = (Dim(),) * len(claimed or ())
+        if claimed is None or len(claimed) != len(found):
+            return Shape(found)
+        dims = []
+        for axis, (dim, claim) in enumerate(zip(found, claimed, strict=True)):
+            if not (certain or dim.is_fixed or claim.is_fixed or claim.is_unbounded):
+                dim = replace(claim, name=dim.name)  # a range that the file declares
+            elif believable and (dim == Dim() or not (certain or dim.is_fixed or dim.name)):
+                dim = self._tested(port.name, axis, claim, certain) or dim
+            dims.append(dim)
+        return Shape(dims)
+
+    def _tested(self, output: str, axis: int, claim: Dim, certain: bool) -> Dim | None:
+        source = self._sources.get(claim.name or "")
+        if source is None and not claim.is_fixed:
+            return None
+        if source is None and certain and axis == 0 and self._has_free_batch:
+            return None  # most likely the batch that it happened to be exported with
+        self._trials += self._untried
+        for inputs, shapes in self._trials:
+            sizes = shapes[output].sizes if output in shapes else None
+            size = sizes[axis] if sizes and axis < len(sizes) else -1
+            if size not in (-1, inputs.dim(*source).size if source else claim.size):
+                return None
+        return self._given.dim(*source) if source else claim
+
+
+def _ranked(signature: Signature) -> Shapes:
+    return {p.name: p.shape for p in signature.main_inputs if p.kind == "tensor" and p.shape}
+
+
+def _resolve(shape: Shape, symbols: Mapping[str, Dim]) -> Shape:
+    return Shape(d if d.is_fixed else symbols.get(d.name or "", Dim()) for d in shape.dims or ())
+
+
+def _code(type_name: str) -> int:
+    return onnx.TensorProto.DataType.Value(type_name[len("tensor(") : -1].upper())

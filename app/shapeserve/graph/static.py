@@ -1,0 +1,106 @@
+"""Two ways to give other batches to a graph that was exported with a batch of one."""
+
+from collections.abc import Collection, Mapping
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from shapeserve.graph.edits import allow_bare_initializers, write_shape
+from shapeserve.graph.traverse import (
+    all_graphs,
+    in_dependency_order,
+    integer_constants,
+    require_standard_opset,
+)
+from shapeserve.tensors.shapes import Shape
+
+_ROW = "row/"
+
+
+def free_reshapes(model: onnx.ModelProto, batched: Collection[str]) -> None:
+    """Let each Reshape of the data to a constant `[1, ...]` take any leading size.
+
+    This is a guess that is right for most graphs. The caller must verify it.
+    """
+    allow_bare_initializers(model)
+    graph, data = model.graph, set(batched)
+    targets = integer_constants(graph)
+    for node in in_dependency_order(graph):
+        if data.isdisjoint(node.input) or node.op_type == "Shape":
+            continue
+        data.update(node.output)
+        target = targets.get(node.input[-1], []) if node.op_type == "Reshape" else []
+        if target[:1] == [1]:
+            # A new constant each time, because exporters share equal ones.
+            node.input[1] = f"{node.output[0]}/batched shape"
+            freed = np.array([0 if -1 in target else -1, *target[1:]])
+            graph.initializer.append(numpy_helper.from_array(freed, node.input[1]))
+            del node.attribute[:]  # `allowzero` would read that 0 as a size
+
+
+def loop_over_rows(
+    model: onnx.ModelProto, batched: Collection[str], row_outputs: Mapping[str, Shape]
+) -> None:
+    """Wrap the whole graph in a Loop that runs it once for each row, which is always right."""
+    allow_bare_initializers(model)
+    graph, opset = model.graph, require_standard_opset(model)
+    inside = {name: _ROW + name for name in (*batched, *row_outputs)}
+    body = onnx.GraphProto(name="one row", node=graph.node, output=graph.output)
+    _rename(body, inside)
+    for output in body.output:
+        write_shape(output, row_outputs[output.name.removeprefix(_ROW)])
+    turn, going, index = (_ROW + name for name in ("/turn", "/going", "/index"))
+    nodes = [
+        helper.make_node("Reshape", [turn, _constant(graph, "/one", [1])], [index]),
+        *(helper.make_node("Gather", [name, index], [inside[name]]) for name in batched),
+        *body.node,
+        helper.make_node("Identity", [going], [f"{going} on"]),
+    ]
+    body = helper.make_graph(
+        nodes,
+        body.name,
+        [_scalar(turn, TensorProto.INT64), _scalar(going, TensorProto.BOOL)],
+        [_scalar(f"{going} on", TensorProto.BOOL), *body.output],
+    )
+
+    stacked = [
+        f"{_ROW}/all {name}" if keeps_row_axis(s) else name for name, s in row_outputs.items()
+    ]
+    sizes, rows = _ROW + "/sizes", _ROW + "/rows"
+    del graph.node[:]
+    graph.node.extend(
+        [
+            helper.make_node("Shape", [next(iter(batched))], [sizes]),
+            helper.make_node("Gather", [sizes, _constant(graph, "/zero", 0)], [rows]),
+            helper.make_node("Loop", [rows, _constant(graph, "/go", True)], stacked, body=body),
+        ]
+    )
+    for made, name in zip(stacked, row_outputs, strict=True):
+        if made != name and opset >= 13:
+            graph.node.append(helper.make_node("Squeeze", [made, _ROW + "/one"], [name]))
+        elif made != name:
+            graph.node.append(helper.make_node("Squeeze", [made], [name], axes=[1]))
+
+
+def keeps_row_axis(row_output: Shape) -> bool:
+    """Outputs that kept their axis of one are joined along it; others gain a batch axis."""
+    return bool(row_output.dims) and row_output[0] == 1
+
+
+def _rename(body: onnx.GraphProto, names: Mapping[str, str]) -> None:
+    for graph in all_graphs(body):
+        for output in graph.output:
+            output.name = names.get(output.name, output.name)
+        for node in graph.node:
+            node.input[:] = [names.get(name, name) for name in node.input]
+            node.output[:] = [names.get(name, name) for name in node.output]
+
+
+def _constant(graph: onnx.GraphProto, name: str, value: object) -> str:
+    graph.initializer.append(numpy_helper.from_array(np.array(value), _ROW + name))
+    return _ROW + name
+
+
+def _scalar(name: str, dtype: int) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(name, dtype, [])

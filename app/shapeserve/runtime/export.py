@@ -1,0 +1,103 @@
+"""A program as a standard ONNX graph, with its current weights and shapes."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from shapeserve.engine import Engine
+from shapeserve.engine.large import is_too_large
+from shapeserve.errors import InferenceFailed, InvalidModel, InvalidRequest, quote
+from shapeserve.formats.onnx_file import OnnxFile
+from shapeserve.graph.edits import set_input_shapes, write_shape
+from shapeserve.graph.export import cut, quantise_weights, sort_nodes
+from shapeserve.graph.ranges import write_ranges
+from shapeserve.graph.shapes import ShapePredictor
+from shapeserve.graph.signature import read_signature
+from shapeserve.graph.weights import embed_external_data
+from shapeserve.runtime.batching import feeds_that_run, run_all
+from shapeserve.runtime.program import Program
+from shapeserve.runtime.variants import Edit
+from shapeserve.tensors.shapes import Shape
+from shapeserve.tensors.signature import Port, Signature
+
+# As in MindSpore Lite, 2 asks only that quantisation already in the graph be kept.
+_NO_QUANTISATION, _WEIGHTS_ONLY, _KEEP_QUANTISATION = range(3)
+
+
+def export_program(
+    program: Program, quantization_type: int = 0, outputs: Sequence[str] | None = None
+) -> onnx.ModelProto:
+    # The file's own graph still has its ZipMap, which other programs expect.
+    unedited = program.variant.edit == Edit()
+    file = program.origin.file.read() if unedited else program.graph()
+    if outputs and program.variant.method == "row_by_row":
+        raise InvalidRequest("a model that runs row by row cannot be cut; undo its resize first")
+    return finish_export(file, program.signature, quantization_type, outputs)
+
+
+def finish_export(
+    file: OnnxFile, signature: Signature, quantization_type: int, outputs: Sequence[str] | None
+) -> onnx.ModelProto:
+    """Takes over `file`. The result has no external data, passes the checker, and has loaded."""
+    if quantization_type not in (_NO_QUANTISATION, _WEIGHTS_ONLY, _KEEP_QUANTISATION):
+        raise InvalidRequest(
+            f"quantization_type is 0 for none or 1 for int8 weights, got {quote(quantization_type)}"
+        )
+    model = file.model
+    if outputs:
+        cut(model, [outputs] if isinstance(outputs, str) else list(dict.fromkeys(outputs)))
+    embed_external_data(model, file.data_dir)
+    if quantization_type == _WEIGHTS_ONLY:
+        quantise_weights(model)
+    _declare_shapes(model, signature)
+    sort_nodes(model.graph)
+    model.graph.name = model.graph.name or "model"
+    if not is_too_large(model):
+        try:
+            onnx.checker.check_model(model)
+        except onnx.checker.ValidationError as error:
+            reason = " ".join(str(error).split())[:300]
+            raise InvalidModel(f"the graph is not standard ONNX: {reason}") from error
+    return model
+
+
+def _declare_shapes(model: onnx.ModelProto, signature: Signature) -> None:
+    kept = {value.name for value in model.graph.input}
+    inputs = [port for port in signature.inputs.values() if port.name in kept]
+    for port in inputs:
+        if port.kind == "tensor" and port.shape.dims is None:
+            raise InvalidRequest(
+                f"input {port.name!r} has unknown rank, which standard ONNX does not allow",
+                hint="resize it first; its dims may stay free",
+            )
+    shapes = {port.name: port.shape for port in inputs if port.kind == "tensor"}
+    set_input_shapes(model, shapes)
+    engine = Engine(model, optimise="none")
+    found = read_signature(model, engine, {})
+    # What is known of the program's outputs is as true of these, and may be more.
+    claimed = [signature.outputs.get(name, port) for name, port in found.outputs.items()]
+    given = Signature(found.with_shapes(shapes).inputs.values(), claimed)
+    ports = ShapePredictor(model, None, given).output_ports(given)
+    for value, port in zip(model.graph.output, ports, strict=True):
+        if not value.HasField("type"):
+            value.type.CopyFrom(_type_of(port))
+        if value.type.HasField("tensor_type"):
+            shapes[port.name] = port.shape or _rank_by_running(engine, given, port.name)
+            write_shape(value, shapes[port.name])
+    write_ranges(model, shapes)
+
+
+def _type_of(port: Port) -> onnx.TypeProto:
+    if port.kind != "tensor" or port.optional:
+        raise InvalidRequest(f"{port.name!r} is not a tensor, so the graph cannot be cut there")
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(port.dtype.numpy), None)
+
+
+def _rank_by_running(engine: Engine, signature: Signature, output: str) -> Shape:
+    try:
+        feeds = feeds_that_run(engine, signature.main_inputs, np.random.default_rng(0))
+    except InferenceFailed as error:
+        raise InvalidRequest(f"cannot find the rank of {output!r}: {error}") from error
+    return Shape([None] * run_all(engine, feeds)[output].ndim)

@@ -1,0 +1,76 @@
+"""The outputs that go with a set of input shapes, static exports included."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from shapeserve.errors import ShapeMismatch
+from shapeserve.graph.shapes import ShapePredictor
+from shapeserve.graph.static import keeps_row_axis
+from shapeserve.runtime.variants import Edit
+from shapeserve.tensors.dtypes import Array
+from shapeserve.tensors.shapes import Dim, Shape
+from shapeserve.tensors.signature import Port, Signature
+
+
+class Outputs:
+    def __init__(self, predictor: ShapePredictor, exported: Signature) -> None:
+        self._predictor, self._exported = predictor, exported
+        ports = predictor.output_ports(exported, certain=False)
+        self.as_exported = Signature(exported.inputs.values(), ports)
+
+    def complete(self, wanted: Signature, values: Mapping[str, Array] | None = None) -> Signature:
+        """`wanted` with its outputs. Raises, naming the node, if the graph cannot take it."""
+        edit = Edit.between(self._exported, wanted)
+        per_row = {name: v for name, v in (values or {}).items() if name not in edit.batched}
+        outputs = list(self.for_one_row(wanted, edit, per_row).outputs.values())
+        if edit.batched:
+            batch = wanted.dim(edit.batched[0], 0)
+            outputs = [_with_batch(port, batch) for port in outputs]
+        return Signature(wanted.inputs.values(), outputs)
+
+    def for_one_row(
+        self, wanted: Signature, edit: Edit, values: Mapping[str, Array] | None = None
+    ) -> Signature:
+        rest = {name: (wanted.inputs[name].shape.dims or ())[1:] for name in edit.batched}
+        row = wanted.with_shapes({name: Shape([1, *dims]) for name, dims in rest.items()})
+        outputs = self._predictor.output_ports(row, values)
+        self._check_freed_dims(row)
+        return Signature(row.inputs.values(), outputs)
+
+    def _check_freed_dims(self, wanted: Signature) -> None:
+        """A dim that the file fixes may be freed only if the graph takes some other size there."""
+        freed = {
+            (port.name, axis): old.size
+            for port in self._exported.main_inputs
+            for axis, old in enumerate(port.shape.dims or ())
+            if old.is_fixed and not wanted.dim(port.name, axis).is_fixed
+        }
+        if not freed:
+            return
+        failures = []
+        for factor, more in ((2, 0), (1, 1), (0.5, 0)):
+            sizes = {at: wanted.dim(*at).nearest(int(factor * size) + more) for at, size in freed.items()}
+            if sizes == freed:
+                continue
+            trial = {
+                name: Shape(sizes.get((name, axis), d) for axis, d in enumerate(shape.dims))
+                for name, shape in wanted.shapes().items()
+                if shape.dims
+            }
+            try:
+                self._predictor.output_ports(wanted.with_shapes(trial))
+            except ShapeMismatch as error:
+                failures.append(error)
+            else:
+                return
+        if failures:
+            raise failures[0]
+
+
+def _with_batch(port: Port, batch: Dim) -> Port:
+    if port.kind != "tensor" or port.optional:
+        raise ShapeMismatch(f"output {port.name!r} is not a plain tensor, so it has no batch axis")
+    if port.shape.dims is None:
+        return port
+    row = port.shape.dims[1:] if keeps_row_axis(port.shape) else port.shape.dims
+    return replace(port, shape=Shape([batch, *row]))
