@@ -15,11 +15,18 @@ ADMIN_ROUTES = [
     ("DELETE", "/models/m/versions/1"),
     ("POST", "/models/m/load"),
     ("POST", "/models/m/unload"),
+    ("GET", "/models/m/weights"),
+    ("PUT", "/models/m/weights"),
+    ("POST", "/models/m/export"),
+    ("POST", "/models/m/train"),
+    ("GET", "/models/m/train/1"),
+    ("DELETE", "/models/m/train/1"),
 ]
 USER_ROUTES = [
     *(("POST", path) for path in ("/predict", "/models/m/predict", "/v2/models/m/infer")),
     *(("GET", path) for path in ("/models", "/models/m", "/v2/models/m", "/metrics")),
     ("GET", "/openapi.json"),
+    ("POST", "/models/m/shapes"),
 ]
 RESIZE = {"inputs": {"x": [1, 1]}}
 

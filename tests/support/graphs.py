@@ -85,3 +85,13 @@ SLOW = graph(
 FOREVER = {"inputs": {"steps": 10**12}}
 # The least int64 divided by -1 kills the process on x86.
 DIVIDE = graph("(int64[N] a, int64[N] b) => (int64[N] y) { y = Div(a, b) }")
+# As PyTorch exports a small network when it is given one example.
+STATIC_CNN = graph(
+    """(float[1, 2, 8, 8] x) => (float[1, 3] y) {
+        c = Conv(x, filters)  features = Relu(c)
+        [flatten] flat = Reshape(features, size)  y = Gemm <transB = 1> (flat, head)
+    }""",
+    filters=floats(4, 2, 3, 3),
+    size=[1, 144],
+    head=floats(3, 144, seed=1),
+)

@@ -1,5 +1,6 @@
 """A real `shapeserve serve` process on a free loopback port."""
 
+import io
 import os
 import re
 import subprocess
@@ -29,6 +30,12 @@ def folder_of(folder, **models):
     for name, model in models.items():
         (folder / f"{name}.onnx").write_bytes(model)
     return folder
+
+
+def npz(**arrays):
+    buffer = io.BytesIO()
+    np.savez(buffer, **arrays)
+    return buffer.getvalue()
 
 
 def output(reply, name="y"):

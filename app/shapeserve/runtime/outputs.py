@@ -49,7 +49,9 @@ class Outputs:
             return
         failures = []
         for factor, more in ((2, 0), (1, 1), (0.5, 0)):
-            sizes = {at: wanted.dim(*at).nearest(int(factor * size) + more) for at, size in freed.items()}
+            sizes = {
+                at: wanted.dim(*at).nearest(int(factor * size) + more) for at, size in freed.items()
+            }
             if sizes == freed:
                 continue
             trial = {

@@ -1,7 +1,6 @@
 """Shapes that depend on a request's values, and how large such a dim can get."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping
 
 import onnx
 
@@ -40,33 +39,40 @@ def shaped_by_values(nodes: Iterable[onnx.NodeProto], inputs: Collection[str]) -
     return shaped
 
 
-@dataclass(frozen=True)
-class Count:
-    """One data-dependent dim: its range, and the rank and axis of each tensor that has it."""
-
-    dim: Dim
-    places: dict[str, tuple[int, int]]
-
-
 def counting_nodes(nodes: Iterable[onnx.NodeProto]) -> list[onnx.NodeProto]:
     return [node for node in nodes if node.op_type in ("Compress", "NonZero", "TopK", "Unique")]
 
 
-def counts(nodes: Iterable[onnx.NodeProto], shapes: Mapping[str, Shape]) -> Iterator[Count]:
+def counted_shapes(
+    nodes: Iterable[onnx.NodeProto], shapes: Mapping[str, Shape]
+) -> dict[str, Shape]:
+    """The results of the counting nodes, with a range for the dim that the data decides."""
+    found: dict[str, Shape] = {}
     for node in counting_nodes(nodes):
-        shape = shapes.get(node.input[0])
+        shape = found.get(node.input[0]) or shapes.get(node.input[0])
         if shape is None or shape.dims is None:
             continue
         axis = attribute(node, "axis", -1 if node.op_type == "TopK" else None)
         source = shape.element_bounds() if axis is None else shape.dims[axis]
-        along = (1, 0) if axis is None else (len(shape), axis % len(shape))
-        places: dict[str, list[tuple[int, int] | None]] = {
-            "Compress": [along],
-            "NonZero": [(2, 1)],
-            "TopK": [along, along],
-            "Unique": [along, (1, 0), None, (1, 0)],
-        }
-        least = min(source.low, 1) if node.op_type == "Unique" else 0
         most = source.high if source.high is None or source.high <= MAX_SIZE else None
-        named = zip(node.output, places[node.op_type], strict=False)
-        yield Count(Dim(least, most), {name: at for name, at in named if name and at})
+        count = Dim(min(source.low, 1) if node.op_type == "Unique" else 0, most)
+        along = [count] if axis is None else list(shape.dims)
+        along[axis or 0] = count
+        results: dict[str, list[list[Dim]]] = {
+            "Compress": [along],
+            "NonZero": [[Dim.fixed(len(shape)), count]],
+            "TopK": [along, along],
+            "Unique": [along, [count], [source], [count]],
+        }
+        for name, dims in zip(node.output, results[node.op_type], strict=False):
+            if name and not (name in shapes and shapes[name].is_fully_defined()):
+                found[name] = _narrowed(Shape(dims), shapes.get(name))
+    return found
+
+
+def _narrowed(bounds: Shape, derived: Shape | None) -> Shape:
+    """A constant `k` gives the exact size, which beats any range."""
+    if derived is None or derived.rank != bounds.rank:
+        return bounds
+    pairs = zip(derived.dims or (), bounds.dims or (), strict=True)
+    return Shape(exact if exact.is_fixed else bound for exact, bound in pairs)

@@ -11,7 +11,7 @@ from onnx import helper
 
 from shapeserve.errors import InvalidModel, ShapeMismatch
 from shapeserve.graph.shapes.checks import check_nodes, tensors_to_check
-from shapeserve.graph.shapes.data_dependence import counting_nodes, counts, shaped_by_values
+from shapeserve.graph.shapes.data_dependence import counted_shapes, counting_nodes, shaped_by_values
 from shapeserve.graph.shapes.skeleton import Shapes, Skeleton
 from shapeserve.tensors.dtypes import Array
 from shapeserve.tensors.samples import TRIAL_SIZES, sample_shapes
@@ -61,7 +61,7 @@ class ShapePredictor:
 
         def symbol(dim: Dim) -> Dim:
             if dim.is_fixed:
-                return dim
+                return Dim.fixed(dim.size)
             name = f"{_SYMBOL}{dim.name}" if dim.name else f"{_SYMBOL}/{len(symbols)}"
             symbols[name] = dim
             return Dim(name=name)
@@ -76,13 +76,12 @@ class ShapePredictor:
         inputs = {name: Shape(map(symbol, s.dims or ())) for name, s in _ranked(given).items()}
         shapes, types = ask({})
         check_nodes(self._skeleton.nodes, shapes, self._skeleton.integers)
-        labelled = {}
-        for count in counts(self._skeleton.nodes, shapes):
-            name = symbol(count.dim)
-            for tensor, (rank, axis) in count.places.items():
-                dims = [(name.name or name.size) if at == axis else None for at in range(rank)]
-                if tensor not in shapes or shapes[tensor][axis] < 0:
-                    labelled[tensor] = helper.make_tensor_type_proto(_code(types[tensor]), dims)
+        labelled = {
+            name: helper.make_tensor_type_proto(
+                _code(types[name]), [dim.name or dim.size for dim in map(symbol, shape.dims or ())]
+            )
+            for name, shape in counted_shapes(self._skeleton.nodes, shapes).items()
+        }
         return ask(labelled)[0] if labelled else shapes
 
     def _is_usable(self) -> bool:
