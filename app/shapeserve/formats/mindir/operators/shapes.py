@@ -166,7 +166,7 @@ OPERATORS = {
     **_moving("Transpose TransposeView", Operator(_transpose, "x perm")),
     **_moving("TransposeExtView", Operator(_swap_axes, "x dim0 dim1")),
     **_moving("Tile", Operator(_tile, "x dims")),
-    **_moving("BroadcastTo BroadcastToView", Operator(_broadcast, "x shape")),
+    **_moving("BroadcastTo BroadcastToView DynamicBroadcastTo", Operator(_broadcast, "x shape")),
     **dict.fromkeys(("Shape", "TensorShape"), Operator(_shape)),
     "Rank": Operator(lambda call: call.x.rank),
     "TensorToScalar": Operator(_to_scalar),
