@@ -166,7 +166,7 @@ OPERATORS = {
     **_each("Div Divs RealDiv", _same("Div", "a b")),
     **_each("AddExt AddScalar", _scaled("Add")),
     **_each("SubExt SubScalar", _scaled("Sub")),
-    **_each("Pow PowTensorScalar PowScalarTensor", _same("Pow", "a b")),
+    **_each("Pow PowTensorScalar PowScalarTensor ScalarPow", _same("Pow", "a b")),
     "FloorDiv": _formula(_floor_divide, "a b"),
     **_each(
         "FloorMod RemainderTensorScalar RemainderTensorTensor",

@@ -20,9 +20,10 @@ def _reduce(operator: str, call: Call) -> Tensor:
 
 def _position(operator: str, call: Call) -> Tensor:
     x = call.tensor("x", WIDER.get(call.x.dtype))
-    if call.get("axis") is None:
-        x = call.emit("Reshape", x, [1] * (x.rank - 1) + [-1] if call.flag("keep_dims") else [-1])
-    found = call.emit(operator, x, axis=call.integer("axis", -1), keepdims=call.flag("keep_dims"))
+    if call.get("axis") is None:  # a scalar, whatever `keep_dims` says
+        found = call.emit(operator, call.emit("Reshape", x, [-1]), keepdims=0)
+    else:
+        found = call.emit(operator, x, axis=call.integer("axis"), keepdims=call.flag("keep_dims"))
     return call.to_tensor(
         Tensor(found.name, TensorProto.INT64, call.result.shape), call.result.dtype
     )

@@ -84,11 +84,17 @@ def _axes(count: int, ellipsis: set[int], without: set[int]) -> dict[int, int]:
     }
 
 
+def _sum(call: Call, a: Value, b: Value) -> Value:
+    if isinstance(a, int) and isinstance(b, int):
+        return a + b
+    return call.emit("Add", call.vector(a), call.vector(b))
+
+
 def _slice_by_size(call: Call) -> Tensor:
     cuts: list[_Cut] = []
-    pairs = zip(call.integers("begin"), call.integers("size"), strict=True)
-    for axis, (start, size) in enumerate(pairs):
-        cuts += _cut(call, start, None if size == -1 else start + size, axis, 1)
+    starts, sizes = (_entries(call, name, call.x.rank) for name in ("begin", "size"))
+    for axis, (start, size) in enumerate(zip(starts, sizes, strict=True)):
+        cuts += _cut(call, start, None if size == -1 else _sum(call, start, size), axis, 1)
     return _slice(call, call.x, cuts)
 
 
