@@ -101,6 +101,17 @@ def test_an_lstm_exported_for_a_gpu_has_both_biases():
     assert_gives(convert(model), *case("lstm"))
 
 
+def test_a_slices_bounds_may_be_a_tensor_as_in_dynamic_exports_of_2_0():
+    model, (feeds, expected) = parsed("multi_io"), case("multi_io")
+    cut = mindir.node(model, "StridedSlice")
+    [constant] = [node for node in model.graph.node if cut.input[2] in node.output]
+    ends = np.array([item.ints[0] for item in mindir.attribute(constant, "value").values])
+    cut.input[2] = "graph:ends"
+    model.graph.input.add(name="graph:ends").tensor.add(dims=ends.shape, data_type=7)
+
+    assert_gives(convert(model), {**feeds, "ends": ends}, expected)
+
+
 def test_an_output_is_found_by_its_mindspore_node():
     with build(convert(read("lstm"))) as model:
         [scores] = model.get_outputs_by_node_name("Default/fc-Dense/BiasAdd-op0")

@@ -32,7 +32,8 @@ def _entries(call: Call, name: str, count: int) -> tuple[Value, ...]:
     if isinstance(value, tuple):
         return value
     if isinstance(value, Tensor) and value.array is None:
-        return tuple(call.emit("Gather", value, call.scalar(at, _INT64)) for at in range(count))
+        items = [call.emit("Gather", value, call.scalar(at, _INT64)) for at in range(count)]
+        return tuple(Tensor(item.name, value.dtype, ()) for item in items)
     return tuple(call.integers(name))
 
 
