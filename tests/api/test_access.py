@@ -3,7 +3,9 @@ import stat
 
 import pytest
 import trustme
+from fastapi.testclient import TestClient
 
+from shapeserve import Settings, create_app
 from tests.support.graphs import scale
 from tests.support.server import folder_of, output, refusal
 
@@ -90,6 +92,14 @@ def test_any_other_server_makes_an_admin_key_and_logs_only_its_path(serve, folde
     assert key not in server.log
     again = serve(folder, "--api-key", "user-secret")
     assert again.delete("/models/m/resize", headers=bearer(key)).is_success
+
+
+def test_a_server_meant_for_other_machines_is_never_open(folder):
+    with TestClient(create_app(Settings(path=folder, host="0.0.0.0"))) as client:  # binds nothing
+        key = (folder / ".shapeserve/admin.key").read_text().strip()
+
+        refusal(client.post("/models/m/unload"), 401, "unauthorized")
+        assert client.post("/models/m/unload", headers=bearer(key)).is_success
 
 
 def test_tls(serve, folder):

@@ -2,7 +2,10 @@ import numpy as np
 import onnx
 import pytest
 from onnx import numpy_helper
+from typer.testing import CliRunner
 
+from shapeserve import Model, errors
+from shapeserve.cli.commands import commands
 from shapeserve.formats.mindir import is_mindir
 from shapeserve.graph.weights import read_weights, write_weights
 from tests.support import mindir
@@ -33,7 +36,35 @@ def with_free_dims(converted):
 
 @pytest.mark.parametrize("name", sorted({*CASES} - {f"{name}.case2" for name in STATIC}))
 def test_results_are_mindspores(name):
-    assert_gives(convert(read(name.removesuffix(".case2"))), *case(name))
+    assert_gives(MINDIR / f"{name.removesuffix('.case2')}.mindir", *case(name))
+
+
+def test_split_weights_and_encrypted_files_load_by_path():
+    assert_gives(MINDIR / "mlp_split_graph.mindir", *case("mlp"))
+    for mode in ("gcm", "cbc"):
+        assert_gives(mindir.ENCRYPTED / f"mlp.{mode}.mindir", *case("mlp"), dec_key=mindir.KEY)
+
+
+def test_split_weights_cannot_lie_outside_the_folder(tmp_path):
+    model = mindir.parsed("mlp_split_graph")
+    for weight in model.graph.parameter:
+        weight.external_data.location = str(MINDIR / "mlp_split_variables/data_0")
+    (path := tmp_path / "model.mindir").write_bytes(model.SerializeToString())
+
+    with pytest.raises(errors.InvalidModel, match="outside the model's folder"):
+        Model().build(path)
+
+
+@pytest.mark.parametrize("name", ["lenet5", "mobilenetv2_small", "transformer_encoder", "lstm"])
+def test_a_static_export_takes_twice_its_batch(name):
+    feeds, expected = case(name)
+    twice = {key: np.concatenate([array, array]) for key, array in feeds.items()}
+
+    model = Model().build(MINDIR / f"{name}.mindir").resize({k: a.shape for k, a in twice.items()})
+
+    np.testing.assert_allclose(
+        model.predict(twice)[0], np.concatenate([expected[0]] * 2), atol=1e-4
+    )
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -164,10 +195,9 @@ def test_a_constant_of_one_repeated_value_is_not_stored_whole():
     ],
 )
 def test_dynamic_exports_can_be_batched(name):
-    with build(convert(read(name))) as model:
-        verdict = model._program.judge_batching()
+    report = CliRunner().invoke(commands, ["inspect", str(MINDIR / f"{name}.mindir")]).stdout
 
-    assert verdict.enabled, verdict.reason
+    assert "batching on" in report
 
 
 def test_split_weights_are_read_once_for_each_file():

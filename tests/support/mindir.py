@@ -1,5 +1,7 @@
 """Files that real MindSpore wrote, its results for them, and ways to edit them."""
 
+from pathlib import Path
+
 import numpy as np
 
 from shapeserve import Model
@@ -41,8 +43,9 @@ def case(name):
         return feeds, [arrays[f"out:{index}"] for index in range(len(arrays) - len(feeds))]
 
 
-def assert_gives(converted, feeds, expected):
-    with build(converted) as model:
+def assert_gives(source, feeds, expected, **options):
+    """`source` is a path, or a graph that is already converted."""
+    with Model().build(source, **options) if isinstance(source, Path) else build(source) as model:
         results = model.run(feeds)
     assert list(results) == [f"output_{index}" for index in range(len(expected))]
     for (name, got), wanted in zip(results.items(), expected, strict=True):

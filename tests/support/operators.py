@@ -64,7 +64,7 @@ def build(data, name=None):
     ports = (*model.graph.input, *model.graph.output)
     if all(port.type.tensor_type.HasField("shape") for port in ports):
         onnx.checker.check_model(model, full_check=True)
-    return shapeserve.Model().build(model.SerializeToString())
+    return shapeserve.Model().build(data, entry=name)
 
 
 def check(op, inputs, expected, styles=("fixed", "free", "rankless"), **attributes):

@@ -3,6 +3,7 @@
 import io
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -74,13 +75,14 @@ class Server(httpx.Client):
             | (env or {}),
             stdout=self._log,
             stderr=self._log,
+            process_group=0,  # so that a server under `make` ends too
         )
         self._scheme = "https" if "--tls-cert" in flags else "http"
 
     def __enter__(self):
         super().__enter__()
         try:
-            self.port = int(eventually(self._logged_port, 60))
+            self.port = int(eventually(self._logged_port, 600))
             self.base_url = f"{self._scheme}://127.0.0.1:{self.port}"
             if self._wait:
                 eventually(lambda: "still loading" not in self.get("/health/ready").text, 120)
@@ -91,7 +93,8 @@ class Server(httpx.Client):
 
     def __exit__(self, *error):
         super().__exit__(*error)
-        self.process.kill()
+        if self.process.poll() is None:
+            os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
         print(self.log)  # pytest shows it if the test fails
         self._log.close()

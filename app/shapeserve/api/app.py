@@ -16,7 +16,7 @@ from shapeserve.api.reporting import Reporter
 from shapeserve.api.routes import docs, health, metadata, models, predict, shapes, training, weights
 from shapeserve.api.routes.context import EXCHANGE_KEY, Services, respond
 from shapeserve.api.schemas import ErrorReply
-from shapeserve.errors import MethodNotAllowed, NotFound, ShapeserveError, quote
+from shapeserve.errors import MethodNotAllowed, NotFound, Overloaded, ShapeserveError, quote
 from shapeserve.serving.changes import Changes
 from shapeserve.serving.jobs import Jobs
 from shapeserve.serving.registry import Registry
@@ -56,7 +56,7 @@ class App(FastAPI):
         self.state.services = Services(self.registry, changes, self._jobs, access, self._inference)
         for module in (predict, models, shapes, weights, training, health, metadata, docs):
             self.include_router(module.router)
-        for kind in (ShapeserveError, HTTPException, ClientGone, Exception):
+        for kind in (ShapeserveError, HTTPException, ClientGone, MemoryError, Exception):
             self.add_exception_handler(kind, _handle)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -119,6 +119,8 @@ def _failure(exchange: Exchange, error: Exception) -> Reply:
     if isinstance(error, ClientGone):
         exchange.outcome = "abandoned"
         return Reply(b"", [], _CLIENT_GONE)
+    if isinstance(error, MemoryError):
+        error = Overloaded("the server has no memory to spare for this request")
     if not isinstance(error, ShapeserveError):
         request_id = exchange.id.decode()
         log.error("request %s hit a bug", request_id, exc_info=error)

@@ -1,0 +1,49 @@
+PYTHON ?= python3
+BIN := .venv/bin
+export ORT_DISABLE_TELEMETRY := 1
+export HF_HUB_DISABLE_TELEMETRY := 1
+
+.PHONY: serve install test test-real test-packaging lint bench soak digits
+
+serve: install
+	@$(BIN)/shapeserve serve models $(FLAGS)
+
+install: .venv/.core
+
+test: .venv/.dev
+	$(BIN)/pytest -q -n 2 --dist loadfile
+
+test-real: .venv/.dev
+	$(BIN)/pytest -q -m real
+
+test-packaging: .venv/.dev
+	$(BIN)/pytest -q -m packaging
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.dev
+	$(BIN)/python -m benchmarks.throughput $(FLAGS)
+
+soak: .venv/.dev
+	$(BIN)/python -m benchmarks.soak $(FLAGS)
+
+digits: .venv/.dev
+	$(BIN)/python scripts/train_digits.py
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed; try: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+
+.venv/.core: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -q -e .
+	@$(BIN)/python -m compileall -q app
+	@touch $@
+
+.venv/.dev: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -q -e '.[dev]'
+	@$(BIN)/python -m compileall -q app
+	@touch $@ .venv/.core

@@ -1,0 +1,43 @@
+"""What programs may rely on. Names are added here, and never removed."""
+
+import subprocess
+import sys
+
+import shapeserve
+from shapeserve import Model, ModelType, errors
+
+
+def test_the_public_names():
+    assert sorted(shapeserve.__all__) == [
+        *("Context", "Dim", "Graph", "InputSpec", "Model", "ModelType", "SelectedRows", "Settings"),
+        *("Shape", "ShapeserveError", "Tensor", "TrainCfg", "create_app", "errors", "reshape"),
+        "shape",
+    ]
+    assert all(getattr(shapeserve, name) for name in shapeserve.__all__)
+    assert [(kind.name, kind.value) for kind in ModelType] == list(
+        zip(("MT_MINDIR", "MT_AIR", "MT_OM", "MT_ONNX", "MT_MINDIR_OPT"), range(5), strict=True)
+    )
+
+
+def test_each_method_of_model_has_its_java_spelling():
+    methods = [name for name, value in vars(Model).items() if callable(value) and name[0] != "_"]
+
+    for name in filter(str.islower, methods):
+        first, *others = name.split("_")
+        assert getattr(Model, first + "".join(map(str.title, others))) is getattr(Model, name)
+
+
+def test_each_error_code_belongs_to_one_class():
+    codes = [getattr(errors, name).code for name in errors.__all__]
+
+    assert len(set(codes)) == len(codes) == len(errors.ShapeserveError.__subclasses__()) + 1
+
+
+def test_the_library_loads_no_server_and_turns_telemetry_off():
+    code = """
+import os, sys
+del os.environ["ORT_DISABLE_TELEMETRY"]
+from shapeserve import Model
+print(os.environ["ORT_DISABLE_TELEMETRY"], {"fastapi", "uvicorn", "onnx_ad"} & set(sys.modules))
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "1 set()\n"
