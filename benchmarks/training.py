@@ -59,7 +59,9 @@ def compare(name: str, options: argparse.Namespace, folder: Path) -> str:
 
     settings = [name, path, options.threads, CONFIG.learning_rate, CONFIG.momentum]
     command = [options.python, TORCH_SIDE, *map(str, settings)]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as side:
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as side:
         warm_up, *epochs = [
             (our_epoch(trainer, batches), torch_epoch(side)) for _ in range(options.epochs + 1)
         ]

@@ -16,7 +16,9 @@ def network(name: str, weights: list[torch.Tensor]) -> nn.Module:
     def layer(index: int) -> nn.Module:
         weight, bias = weights[2 * index : 2 * index + 2]
         outputs, inputs, *kernel = weight.shape
-        made = nn.Conv2d(inputs, outputs, kernel, padding=1) if kernel else nn.Linear(inputs, outputs)
+        made = (
+            nn.Conv2d(inputs, outputs, kernel, padding=1) if kernel else nn.Linear(inputs, outputs)
+        )
         made.load_state_dict({"weight": weight, "bias": bias})
         return made
 

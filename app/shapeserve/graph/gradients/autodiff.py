@@ -15,7 +15,8 @@ from shapeserve.errors import InvalidModel, InvalidSettings, listing
 from shapeserve.graph.gradients.builder import Builder, replace_nodes
 from shapeserve.graph.gradients.paths import reads, upstream
 from shapeserve.graph.gradients.rules import RULES
-from shapeserve.graph.gradients.site import Site
+from shapeserve.graph.gradients.site import Fixed, Site
+from shapeserve.graph.gradients.windows import widen_convolutions
 from shapeserve.graph.traverse import all_nodes, describe
 
 _PREFIX = "shapeserve/gradient/"
@@ -70,7 +71,16 @@ def differentiate(
     # The engine runs even the nodes that no output needs, and the rules leave many.
     needed = upstream(graph, [value.name for value in graph.output], reads)
     replace_nodes(graph, [node for node in graph.node if not needed.isdisjoint(node.output)])
+    widen_convolutions(graph, _fixed_shapes(model.graph))
     return result, [value.name for value in gradients]
+
+
+def _fixed_shapes(graph: onnx.GraphProto) -> dict[str, Fixed]:
+    written = {
+        value.name: tuple(dim.dim_value for dim in value.type.tensor_type.shape.dim)
+        for value in (*graph.input, *graph.value_info, *graph.output)
+    }
+    return {name: sizes for name, sizes in written.items() if min(sizes, default=0) > 0}
 
 
 def _skip_reshaping(graph: onnx.GraphProto, gradients: Sequence[onnx.ValueInfoProto]) -> None:
@@ -127,7 +137,7 @@ def _apply(
 
 
 def _apply_ours(
-    context: Any, node: onnx.NodeProto, gradient: str, shapes: list[tuple[int, ...]]
+    context: Any, node: onnx.NodeProto, gradient: str, shapes: list[Fixed]
 ) -> list[str | None]:
     """Our rules know nothing of the last axis, so take it off and put it back."""
     b = Builder(context.b.name(_OURS))

@@ -1,60 +1,24 @@
 """Gradient rules for the operators that slide a kernel over an image."""
 
 import math
-from typing import NamedTuple
 
 import numpy as np
-import onnx
 
 from shapeserve.graph.gradients.builder import Builder
 from shapeserve.graph.gradients.site import Fixed, Site, sum_by_channel
+from shapeserve.graph.gradients.windows import Window, patch_pixels, read_window, slide
 from shapeserve.graph.traverse import attribute
 
 # Patches take a kernel's area times the room of their image, so large batches go in parts.
-_MAX_PATCH_ELEMENTS = 1 << 21
-
-
-class _Window(NamedTuple):
-    """How a kernel slides over an image, along each spatial axis."""
-
-    image: Fixed
-    positions: Fixed
-    kernel: Fixed
-    strides: list[int]
-    dilations: list[int]
-    before: list[int]  # the padding
-
-    @property
-    def spans(self) -> list[int]:
-        return [(k - 1) * d + 1 for k, d in zip(self.kernel, self.dilations, strict=True)]
-
-    @property
-    def after(self) -> list[int]:
-        """How far the last position reaches past the image; negative if it stops short."""
-        axes = zip(self.positions, self.strides, self.spans, self.before, self.image, strict=True)
-        return [(n - 1) * stride + span - pad - size for n, stride, span, pad, size in axes]
-
-
-def _window(node: onnx.NodeProto, image: Fixed, positions: Fixed, kernel: Fixed) -> _Window:
-    rank = len(kernel)
-    steps = (attribute(node, name, [1] * rank) for name in ("strides", "dilations"))
-    window = _Window(image, positions, kernel, next(steps), next(steps), [0] * rank)
-    mode = attribute(node, "auto_pad", b"NOTSET")
-    if not mode.startswith(b"SAME") and attribute(node, "output_shape") is None:
-        return window._replace(before=attribute(node, "pads", [0] * rank)[:rank])
-    extra = attribute(node, "output_padding", [0] * rank)
-    totals = [max(reach + more, 0) for reach, more in zip(window.after, extra, strict=True)]
-    return window._replace(before=[(n + (mode != b"SAME_UPPER")) // 2 for n in totals])
+_MAX_PATCH_ELEMENTS = 1 << 20
 
 
 def conv(b: Builder, site: Site) -> list[str | None]:
     node, (image, kernel, *_) = site.node, site.inputs
-    window = _window(node, image[2:], site.output[2:], kernel[2:])
+    window = read_window(node, image[2:], site.output[2:], kernel[2:])
     x, weight = node.input[:2]
     return [
-        _spread(b, site.gradient, weight, kernel, window, image[1] // kernel[1])
-        if site.wanted[0]
-        else None,
+        _spread(b, site.gradient, weight, image, kernel, window) if site.wanted[0] else None,
         _kernel_gradient(b, x, site.gradient, image, kernel, window) if site.wanted[1] else None,
         _bias_gradient(b, site),
     ]
@@ -63,7 +27,7 @@ def conv(b: Builder, site: Site) -> list[str | None]:
 def conv_transpose(b: Builder, site: Site) -> list[str | None]:
     """It is a convolution's input gradient, so its input and output swap their parts."""
     node, (image, kernel, *_) = site.node, site.inputs
-    window = _window(node, site.output[2:], image[2:], kernel[2:])
+    window = read_window(node, site.output[2:], image[2:], kernel[2:])
     x, weight = node.input[:2]
     found: list[str | None] = [None, None, _bias_gradient(b, site)]
     if site.wanted[0]:
@@ -85,40 +49,33 @@ def _bias_gradient(b: Builder, site: Site) -> str | None:
 
 
 def _spread(
-    b: Builder, gradient: str, weight: str, kernel: Fixed, window: _Window, groups: int
+    b: Builder, gradient: str, weight: str, image: Fixed, kernel: Fixed, window: Window
 ) -> str:
     """A convolution's gradient in its image."""
-    rank = len(window.kernel)
+    groups, taps = image[1] // kernel[1], math.prod(window.kernel)
+    sizes = (image[0], kernel[0], *window.positions)
     pads = [*window.before, *window.after]
     mirrored = [span - 1 - pad for span, pad in zip(window.spans * 2, pads, strict=True)]
-    if max(window.strides) == 1 and min(mirrored) >= 0:
-        # Conv is faster than ConvTranspose, most of all with groups.
-        taps = math.prod(window.kernel)
+    # With groups or a single tap, Conv with the kernel mirrored is the faster of the two.
+    if (groups > 1 or taps == 1) and max(window.strides) == 1 and min(mirrored) >= 0:
         split = b.reshape(weight, groups, -1, kernel[1], taps)
-        flipped = b.op("Gather", split, b.ints(reversed(range(taps))), axis=3)
+        flipped = b.op("Slice", split, *(b.ints([n]) for n in (-1, -taps - 1, 3, -1)))
         swapped = b.op("Transpose", flipped, perm=[0, 2, 1, 3])
-        filters = b.reshape(swapped, groups * kernel[1], -1, *window.kernel)
-        return b.op(
-            "Conv", gradient, filters, group=groups, pads=mirrored, dilations=window.dilations
-        )
-    return b.op(
-        "ConvTranspose",
-        gradient,
-        weight,
-        group=groups,
-        strides=window.strides,
-        dilations=window.dilations,
-        pads=[max(pad, 0) for pad in pads],
-        output_padding=[max(-pad, 0) for pad in pads[rank:]],
+        filters = b.reshape(swapped, image[1], -1, *window.kernel)
+        return slide(b, "Conv", [gradient, filters], sizes, image, window, mirrored, group=groups)
+    short = [max(-end, 0) for end in window.after]
+    inputs = [gradient, weight]
+    return slide(
+        b, "ConvTranspose", inputs, sizes, image, window, pads, group=groups, output_padding=short
     )
 
 
 def _kernel_gradient(
-    b: Builder, x: str, gradient: str, image: Fixed, kernel: Fixed, window: _Window
+    b: Builder, x: str, gradient: str, image: Fixed, kernel: Fixed, window: Window
 ) -> str:
     """For each tap of the kernel, the output's gradient times the pixels under that tap."""
     rows, channels = image[:2]
-    pixels = _patch_pixels(window)
+    pixels = patch_pixels(window)
     whole = np.array_equal(pixels, np.arange(math.prod(window.image)))
     index = None if whole else b.constant(pixels)
     part = max(_MAX_PATCH_ELEMENTS // (channels * pixels.size), 1)
@@ -131,7 +88,9 @@ def _kernel_gradient(
         if index is not None:
             patches = b.op("Gather", b.op("Pad", patches, b.ints([0, 0, 1, 0])), index)
         products.append(_correlate(b, patches, slopes, kernel, channels // kernel[1]))
-    by_tap = b.reshape(b.op("Sum", *products) if products[1:] else products[0], -1, math.prod(kernel[:2]))
+    by_tap = b.reshape(
+        b.op("Sum", *products) if products[1:] else products[0], -1, math.prod(kernel[:2])
+    )
     return b.reshape(b.op("Transpose", by_tap), *kernel)
 
 
@@ -149,44 +108,25 @@ def _correlate(b: Builder, patches: str, slopes: str, kernel: Fixed, groups: int
         terms = b.op("Mul", b.reshape(patches, taps, -1, groups), b.reshape(slopes, -1, groups))
         return b.op("ReduceSum", terms, b.ints([1]))
     if groups == 1:
-        slopes = b.op("Transpose", b.reshape(slopes, -1, outputs))
-        return b.op("MatMul", slopes, b.reshape(patches, taps, -1, inputs))
+        patches = b.op("Transpose", b.reshape(patches, taps, -1, inputs), perm=[0, 2, 1])
+        product = b.op("MatMul", patches, b.reshape(slopes, -1, outputs))
+        return b.op("Transpose", product, perm=[0, 2, 1])
     patches = b.op("Transpose", b.reshape(patches, taps, -1, groups, inputs), perm=[0, 2, 1, 3])
     slopes = b.op("Transpose", b.reshape(slopes, -1, groups, outputs // groups), perm=[1, 2, 0])
     return b.op("MatMul", slopes, patches)
 
 
-def _patch_pixels(window: _Window) -> np.ndarray:
-    """The pixel under each tap at each position. Padding reads one past the last pixel."""
-    count = math.prod(window.image)
-    pads = [(pad, max(end, 0)) for pad, end in zip(window.before, window.after, strict=True)]
-    numbers = np.pad(np.arange(count).reshape(window.image), pads, constant_values=count)
-    taps = [
-        numbers[
-            tuple(
-                slice(at * dilation, at * dilation + (n - 1) * stride + 1, stride)
-                for at, dilation, n, stride in zip(
-                    tap, window.dilations, window.positions, window.strides, strict=True
-                )
-            )
-        ]
-        for tap in np.ndindex(window.kernel)
-    ]
-    return np.stack(taps).ravel().astype(np.int32)
-
-
 def average_pool(b: Builder, site: Site) -> list[str | None]:
     """As a convolution with ones, which also covers `auto_pad` and `ceil_mode`."""
     node, [image] = site.node, site.inputs
-    window = _window(node, image[2:], site.output[2:], tuple(attribute(node, "kernel_shape")))
+    window = read_window(node, image[2:], site.output[2:], tuple(attribute(node, "kernel_shape")))
     kernel = (1, 1, *window.kernel)
     ones = b.op("CastLike", b.constant(np.ones(kernel, np.float32)), site.gradient)
     blank = b.op("CastLike", b.constant(np.ones((1, 1, *window.image), np.float32)), site.gradient)
     # Pooling ones gives the pixels in each window over its divisor, however the node counts.
-    inside = _patch_pixels(window).reshape(-1, *window.positions) < math.prod(window.image)
+    inside = patch_pixels(window).reshape(-1, *window.positions) < math.prod(window.image)
     pixels = b.op("CastLike", b.constant(np.maximum(inside.sum(axis=0), 1)), site.gradient)
     shares = b.op("Mul", site.gradient, b.op("Div", b.like(node, blank), pixels))
     planes = b.reshape(shares, -1, 1, *window.positions)
-    return [b.reshape(_spread(b, planes, ones, kernel, window, 1), *image)]
-
-
+    spread = _spread(b, planes, ones, (image[0] * image[1], 1, *image[2:]), kernel, window)
+    return [b.reshape(spread, *image)]

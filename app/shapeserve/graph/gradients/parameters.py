@@ -106,7 +106,10 @@ class Roles:
         """GroupNorm is exported as an InstanceNormalization of ones and zeros, between Reshapes."""
         if node.op_type != "InstanceNormalization":
             return False
-        around = [self._producers.get(node.input[0]), *(n for n, _ in self._readers[node.output[0]])]
+        around = [
+            self._producers.get(node.input[0]),
+            *(n for n, _ in self._readers[node.output[0]]),
+        ]
         return is_uniform(tensor) and all(n is not None and n.op_type == "Reshape" for n in around)
 
     def _is_weighted_sum(self, name: str) -> bool:

@@ -1,11 +1,10 @@
 """Our own gradient rules: for what onnx-ad lacks, gets wrong or computes slowly."""
 
 import math
-from collections.abc import Sequence
 
 from shapeserve.graph.gradients.builder import Builder, set_attributes
 from shapeserve.graph.gradients.convolution import average_pool, conv, conv_transpose
-from shapeserve.graph.gradients.site import Rule, Site, sum_by_channel, sum_to
+from shapeserve.graph.gradients.site import Rule, Site, scatter_add, sum_by_channel, sum_to
 from shapeserve.graph.traverse import attribute
 
 
@@ -22,18 +21,26 @@ def arithmetic(b: Builder, site: Site) -> list[str | None]:
     return [left, b.op("Neg", right) if node.op_type in ("Sub", "Div") else right]
 
 
+def mean(b: Builder, site: Site) -> list[str | None] | None:
+    sizes, kept = site.inputs[0], math.prod(site.output)
+    if len(site.output) != len(sizes) and kept > 1:
+        return None
+    share = b.op("Mul", site.gradient, b.number(kept / math.prod(sizes), site.gradient))
+    return [b.op("Expand", share, b.ints(sizes))]
+
+
 def batch_norm(b: Builder, site: Site) -> list[str | None] | None:
     """With frozen statistics. Layers in training mode were written out before."""
     if attribute(site.node, "training_mode"):
         return None
     x, scale = site.node.input[:2]
-    gain, _, mean, variance = (
+    gain, _, centre, variance = (
         b.reshape(b.op("CastLike", name, x), -1, *[1] * (len(site.output) - 2))
         for name in site.node.input[1:]
     )
     epsilon = b.number(attribute(site.node, "epsilon", 1e-5), x)
     deviation = b.op("Sqrt", b.op("Add", variance, epsilon))
-    moment = sum_by_channel(b, b.op("Mul", site.gradient, b.op("Sub", x, mean)), site.output)
+    moment = sum_by_channel(b, b.op("Mul", site.gradient, b.op("Sub", x, centre)), site.output)
     return [
         b.op("Mul", site.gradient, b.op("Div", gain, deviation)),
         b.op("CastLike", b.op("Div", moment, b.reshape(deviation, -1)), scale),
@@ -67,7 +74,7 @@ def matmul(b: Builder, site: Site) -> list[str | None] | None:
 
 
 def clip(b: Builder, site: Site) -> list[str | None] | None:
-    """A product with a mask: the engine's Where is some thirty times slower."""
+    """A product with a mask: the engine's Where is many times slower."""
     if any(site.wanted[1:]):
         return None
     x, gradient = site.node.input[0], site.gradient
@@ -80,17 +87,23 @@ def clip(b: Builder, site: Site) -> list[str | None] | None:
 def hard_sigmoid(b: Builder, site: Site) -> list[str | None]:
     y = site.node.output[0]
     inside = b.op("And", b.op("Greater", y, b.number(0, y)), b.op("Less", y, b.number(1, y)))
-    slope = b.op("Mul", b.op("CastLike", inside, y), b.number(attribute(site.node, "alpha", 0.2), y))
+    slope = b.op(
+        "Mul", b.op("CastLike", inside, y), b.number(attribute(site.node, "alpha", 0.2), y)
+    )
     return [b.op("Mul", site.gradient, slope)]
 
 
 def max_pool(b: Builder, site: Site) -> list[str | None]:
-    b.like(site.node, site.node.input[0])
-    pool = b.nodes[-1]
-    set_attributes(pool, storage_order=None)
-    pool.output.append(f"{pool.name}/winners")
-    winners, flat = (b.reshape(tensor, -1) for tensor in (pool.output[1], site.gradient))
-    total = _scatter_add(b, [math.prod(site.inputs[0])], winners, flat, axis=0)
+    node = site.node
+    # Have the node itself tell where its maxima lie, unless it does so in another order.
+    if attribute(node, "storage_order"):
+        b.like(node, node.input[0])
+        node = b.nodes[-1]
+        set_attributes(node, storage_order=None)
+    if not any(node.output[1:]):
+        node.output[1:] = [f"{node.output[0]}/shapeserve/winners"]
+    winners, slopes = (b.reshape(tensor, 1, -1) for tensor in (node.output[1], site.gradient))
+    total = scatter_add(b, (1, math.prod(site.inputs[0])), winners, slopes)
     return [b.reshape(total, *site.inputs[0])]
 
 
@@ -101,17 +114,12 @@ def gather(b: Builder, site: Site) -> list[str | None]:
     column = b.reshape(site.node.input[1], picked, 1)
     index = b.op("Expand", column, b.ints([outer, picked, inner]))
     slopes = b.reshape(site.gradient, outer, picked, inner)
-    return [b.reshape(_scatter_add(b, [outer, table[axis], inner], index, slopes, axis=1), *table)]
-
-
-def _scatter_add(b: Builder, sizes: Sequence[int], index: str, values: str, axis: int) -> str:
-    # ScatterND adds on several threads without a lock, and loses some of a repeated index.
-    zeros = b.op("Expand", b.number(0, values), b.ints(sizes))
-    return b.op("ScatterElements", zeros, index, values, axis=axis, reduction="add")
+    return [b.reshape(scatter_add(b, (outer, table[axis], inner), index, slopes), *table)]
 
 
 RULES: dict[str, Rule] = {
     **dict.fromkeys(("Add", "Sub", "Mul", "Div"), arithmetic),
+    **dict.fromkeys(("GlobalAveragePool", "ReduceMean"), mean),
     "AveragePool": average_pool,
     "BatchNormalization": batch_norm,
     "Clip": clip,

@@ -39,3 +39,10 @@ def sum_to(b: Builder, tensor: str, sizes: Fixed, target: Fixed) -> str:
 
 def sum_by_channel(b: Builder, tensor: str, sizes: Fixed) -> str:
     return b.reshape(sum_to(b, tensor, sizes, (sizes[1], *[1] * (len(sizes) - 2))), -1)
+
+
+def scatter_add(b: Builder, sizes: Fixed, index: str, values: str) -> str:
+    """Zeros, with each value added at its index along axis 1."""
+    # ScatterND adds on several threads without a lock, and loses some of a repeated index.
+    zeros = b.op("Expand", b.number(0, values), b.ints(sizes))
+    return b.op("ScatterElements", zeros, index, values, axis=1, reduction="add")

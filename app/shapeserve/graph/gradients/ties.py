@@ -56,5 +56,7 @@ def _add_copy(model: onnx.ModelProto, tensor: TensorProto, name: str) -> TensorP
     copy.CopyFrom(tensor)
     copy.name = name
     if model.ir_version < 4:  # there, every initializer is an input too
-        model.graph.input.append(helper.make_tensor_value_info(name, copy.data_type, list(copy.dims)))
+        model.graph.input.append(
+            helper.make_tensor_value_info(name, copy.data_type, list(copy.dims))
+        )
     return copy
