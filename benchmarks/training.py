@@ -16,6 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks.training_models import NAMES, digits, digits_model
+from shapeserve.formats.model_file import ModelFile
 from shapeserve.formats.source import open_source
 from shapeserve.runtime.context import Context
 from shapeserve.runtime.program import Program
@@ -48,7 +49,8 @@ def torch_epoch(torch: subprocess.Popen) -> Epoch:
 
 def compare(name: str, options: argparse.Namespace, folder: Path) -> str:
     model, size = digits_model(name), options.batch_size
-    signature = Program.load(open_source(model.SerializeToString()), Context()).signature
+    file = ModelFile(open_source(model.SerializeToString()))
+    signature = Program.load(file, Context()).signature
     trainer = Trainer(model, signature, CONFIG, options.threads)
     images, labels = (
         array[: len(array) // size * size].reshape(-1, size, *array.shape[1:])

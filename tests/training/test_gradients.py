@@ -33,6 +33,8 @@ LAYERS = {
         {"w": (5, 4), "b": (4,)},
     ),
     "conv": conv("pads=[1,1,1,1]", (5, 4, 3, 3)),
+    "conv, wide": conv("pads=[1,1,1,1]", (3, 2, 3, 3), shape=(2, 2, 3, 18)),
+    "conv, strided down only": conv("strides=[2,1], pads=[0,1,0,0]", (5, 4, 2, 3)),
     "conv, pointwise": conv("group=1", (5, 4, 1, 1)),
     "conv, pointwise and strided": conv("strides=[2,2]", (5, 4, 1, 1)),
     "conv, padded past the kernel": conv("pads=[2,2,2,2]", (5, 4, 2, 2)),
@@ -57,6 +59,7 @@ LAYERS = {
     ),
     "max pool": pool("MaxPool", "kernel_shape=[3,3], strides=[2,2], ceil_mode=1"),
     "max pool, same": pool("MaxPool", 'kernel_shape=[2,2], auto_pad="SAME_UPPER"'),
+    "max pool after relu": ("{ r = Relu(h)  y = MaxPool<kernel_shape=[2,2]>(r) }", IMAGE, {}),
     "average pool": pool("AveragePool", "kernel_shape=[3,3], pads=[1,1,1,1]"),
     "average pool, counting pads": pool(
         "AveragePool", "kernel_shape=[3,3], pads=[1,1,1,1], strides=[2,2], count_include_pad=1"
@@ -89,6 +92,16 @@ LAYERS = {
         "{ a = Gelu(h)  b = HardSwish(a)  c = PRelu(h, leak)  d = Relu(h)  y = Sum(b, c, d) }",
         (3, 4),
         {"leak": (4,)},
+    ),
+    "clipping": (
+        "<float low = {-9}, float high = {0.5}> { a = Clip(h, low, high)  y = HardSigmoid(a) }",
+        (3, 4),
+        {},
+    ),
+    "broadcasting": (
+        "{ a = Mul(h, gain)  b = Sub(a, shift)  e = Exp(h)  y = Div(b, e) }",
+        IMAGE,
+        {"gain": (4, 1, 1), "shift": (3, 1, 1, 6)},
     ),
     "shared weight": ("{ a = MatMul(h, w)  y = MatMul(a, w) }", (3, 4), {"w": (4, 4)}),
 }
@@ -138,6 +151,15 @@ def test_a_convolution_too_large_for_one_product_has_the_same_gradient(monkeypat
     monkeypatch.setattr(convolution, "_MAX_PATCH_ELEMENTS", 3500)
 
     assert_same_weights(gradients(trainer_for(model, loss="mse"), feeds), whole)
+
+
+@pytest.mark.parametrize("kind", [kind for kind in LAYERS if "conv" in kind or "pool" in kind])
+def test_the_training_graph_computes_what_the_file_does(kind):
+    model, feeds = layer(*LAYERS[kind])
+
+    got = trainer_for(model, loss="mse").step(feeds)["y"]
+
+    np.testing.assert_allclose(got, oracle(model, {"x": feeds["x"]})["y"], atol=1e-5)
 
 
 def test_every_repeat_of_a_token_counts_on_several_threads():

@@ -7,6 +7,8 @@ from skl2onnx import to_onnx
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.model_selection import train_test_split
 from sklearn.neural_network import MLPClassifier
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 
 from benchmarks.training_models import NAMES, digits, digits_model
 from shapeserve.formats.mindir import mindir_to_onnx
@@ -31,7 +33,6 @@ def test_digits_are_learned_from_random_weights(name):
 
     assert accuracy() < 0.3
     list(fit(trainer, {"x": taught, "y": taught_labels}, FitCfg(epochs=25, validation_split=0)))
-    print(accuracy())
     assert accuracy() >= 0.97
 
 
@@ -39,8 +40,9 @@ def test_digits_are_learned_from_random_weights(name):
 @pytest.mark.parametrize("classes", [2, 10])
 def test_a_scikit_learn_classifier_goes_on_learning(classes, zipmap):
     x, y = IMAGES.reshape(-1, 64)[:300], LABELS[:300] % classes
+    network = MLPClassifier((16,), max_iter=1, random_state=0)
     with pytest.warns(ConvergenceWarning):
-        classifier = MLPClassifier((16,), max_iter=1, random_state=0).fit(x, y)
+        classifier = make_pipeline(StandardScaler(), network).fit(x, y)
     model = to_onnx(classifier, x, options={"zipmap": zipmap}).SerializeToString()
     trainer, feeds = trainer_for(model, optimizer="adam"), {"X": x, "label": y}
     chances = classifier.predict_proba(x)[np.arange(300), y]
@@ -65,12 +67,12 @@ def test_a_mindir_model_learns_digits(name, settings):
     )
     [port] = trainer.signature.main_inputs
     _, channels, height, width = port.shape.sizes
-    images = np.kron(IMAGES[:500], np.ones((channels, height // 8, width // 8), np.float32))
+    chosen = np.flatnonzero(trainer.label.classes > LABELS)[:500]
+    images = np.kron(IMAGES[chosen], np.ones((channels, height // 8, width // 8), np.float32))
 
-    steps = fit(trainer, {"x": images, "y": LABELS[:500]}, FitCfg(epochs=3, batch_size=15))
+    steps = fit(trainer, {"x": images, "y": LABELS[chosen]}, FitCfg(epochs=3, batch_size=15))
 
     first, *_, last = [progress.result for progress in steps if progress.result]
-    print(port, first, last, len(trainer.trainable), trainer._batches._reopens)
     assert not trainer.skipped
     assert last.loss < first.loss / 2
     assert last.validation_accuracy >= 0.7

@@ -97,6 +97,10 @@ def test_a_weight_that_no_gradient_reaches_is_reported(caplog):
         trainer_for(model, trainable="early")
 
 
+def test_a_weight_that_only_seems_to_be_a_constant_is_reported():
+    assert list(trainer_for(MIXED).skipped) == ["pixel_mean", "pixel_scale"]
+
+
 def test_a_quantised_weight_is_reported():
     nodes = "w = DequantizeLinear(packed, step)  b = MatMul(a, w)"
     model = between_layers(nodes, packed=np.eye(4, dtype=np.int8), step=np.float32(0.5))
@@ -108,6 +112,10 @@ def test_a_quantised_weight_is_reported():
     ("nodes", "culprit"),
     [
         ('[odd] b = ai.onnx.ml.Normalizer<norm="L2">(a)', "Normalizer node 'odd' has no gradient"),
+        (
+            "t = Transpose(a)  s = MatMul(t, a)  d = Det(s)  b = Mul(x, d)",
+            "no gradient of the loss arrives",
+        ),
         ("q, s, z = DynamicQuantizeLinear(a)  b = DequantizeLinear(q, s, z)", "quantisation"),
     ],
 )

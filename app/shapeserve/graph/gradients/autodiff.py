@@ -13,11 +13,11 @@ from onnx import numpy_helper
 
 from shapeserve.errors import InvalidModel, InvalidSettings, listing
 from shapeserve.graph.gradients.builder import Builder, replace_nodes
-from shapeserve.graph.gradients.paths import reads, upstream
+from shapeserve.graph.gradients.paths import upstream
 from shapeserve.graph.gradients.rules import RULES
 from shapeserve.graph.gradients.site import Fixed, Site
 from shapeserve.graph.gradients.windows import widen_convolutions
-from shapeserve.graph.traverse import all_nodes, describe
+from shapeserve.graph.traverse import all_nodes, describe, reads
 
 _PREFIX = "shapeserve/gradient/"
 _OURS = "shapeserve/rule"
@@ -68,6 +68,10 @@ def differentiate(
     )
     gradients = graph.output[-len(weights) :]
     _skip_reshaping(graph, gradients)
+    # onnx-ad fills in zeros where it sees no path, and such a weight would never move.
+    zeros = {node.output[0] for node in graph.node if node.op_type == "ConstantOfShape"}
+    if unreached := [w for w, g in zip(weights, gradients, strict=True) if g.name in zeros]:
+        raise _refusal(unreached, "no gradient of the loss arrives there")
     # The engine runs even the nodes that no output needs, and the rules leave many.
     needed = upstream(graph, [value.name for value in graph.output], reads)
     replace_nodes(graph, [node for node in graph.node if not needed.isdisjoint(node.output)])

@@ -21,9 +21,9 @@ class Builder:
         self.nodes.append(helper.make_node(kind, inputs, [output or name], name, **attributes))
         return output or name
 
-    def like(self, node: onnx.NodeProto, *inputs: str, kind: str | None = None) -> str:
+    def like(self, node: onnx.NodeProto, *inputs: str) -> str:
         """A node with this one's attributes, on other inputs."""
-        name = self.op(kind or node.op_type, *inputs)
+        name = self.op(node.op_type, *inputs)
         self.nodes[-1].attribute.extend(node.attribute)
         return name
 

@@ -6,7 +6,7 @@ import onnx
 from onnx import helper, inliner, numpy_helper, version_converter
 
 from shapeserve.errors import InvalidModel
-from shapeserve.graph.edits import supply_locale, unzip_maps
+from shapeserve.graph.edits import drop_inputs, supply_locale, unzip_maps
 from shapeserve.graph.gradients.builder import replace_nodes
 from shapeserve.graph.traverse import (
     all_graphs,
@@ -33,9 +33,7 @@ def tidy(model: onnx.ModelProto) -> onnx.ModelProto:
     ordered = in_dependency_order(graph)
     if any(new is not old for new, old in zip(ordered, graph.node, strict=True)):
         replace_nodes(graph, ordered)
-    backed = {tensor.name for tensor in graph.initializer}
-    for value in [value for value in graph.input if value.name in backed]:
-        graph.input.remove(value)
+    drop_inputs(graph, {tensor.name for tensor in graph.initializer})
     for node in all_nodes(graph):
         if node.op_type == "Dropout":
             del node.input[2:]  # its training switch
@@ -67,8 +65,7 @@ def lift_weights(
 def embed_weights(model: onnx.ModelProto, weights: Mapping[str, Array]) -> None:
     """Turn lifted weights back into initializers."""
     graph = model.graph
-    for value in [value for value in graph.input if value.name in weights]:
-        graph.input.remove(value)
+    drop_inputs(graph, weights)
     graph.initializer.extend(numpy_helper.from_array(w, name) for name, w in weights.items())
 
 

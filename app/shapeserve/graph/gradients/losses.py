@@ -8,7 +8,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from shapeserve.graph.gradients.builder import Builder
 from shapeserve.graph.gradients.sizes import Sizes
-from shapeserve.graph.traverse import all_graphs, attribute
+from shapeserve.graph.traverse import all_graphs, attribute, standard_opset
 from shapeserve.graph.weights import weight_tensors
 
 # Models have tensors of their own called `label` and `loss`, so these wait until an export.
@@ -22,13 +22,6 @@ class Head(NamedTuple):
     activation: onnx.NodeProto | None
     views: list[onnx.NodeProto]
     paired: bool = False  # a Sigmoid's p, given as [1 - p, p]
-
-    @property
-    def softmax_axis(self) -> int | None:
-        if self.activation is None or self.activation.op_type == "Sigmoid":
-            return None
-        moved = any(view.op_type not in ("Identity", "Cast") for view in self.views)
-        return None if moved else int(attribute(self.activation, "axis", -1))
 
 
 @dataclass(frozen=True)
@@ -61,6 +54,15 @@ def find_head(model: onnx.ModelProto, output: str) -> Head:
             if one is not None and (numpy_helper.to_array(one) == 1).all():
                 return Head(sigmoid, views, paired=True)
     return Head(None, [])
+
+
+def softmax_axis(model: onnx.ModelProto, output: str) -> int | None:
+    """The axis of the Softmax that this output comes straight from."""
+    activation, views, _ = find_head(model, output)
+    moved = any(view.op_type not in ("Identity", "Cast") for view in views)
+    if activation is None or activation.op_type == "Sigmoid" or moved:
+        return None
+    return int(attribute(activation, "axis", -1 if (standard_opset(model) or 0) >= 13 else 1))
 
 
 def add_loss(model: onnx.ModelProto, loss: Loss, label_sizes: Sizes | None) -> None:

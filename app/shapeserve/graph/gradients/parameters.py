@@ -55,15 +55,15 @@ class Roles:
             for index, name in enumerate(node.input):
                 self._readers[name].append((node, index))
         uses = {name: list(self._uses(name)) for name in weights}
-        self._layers_use_initializers = any(
-            node.op_type in _PRODUCTS
-            for name in weights.keys() & self._initializers.keys()
-            for node, _ in uses[name]
-        )
+        matrices = {n for n in weights if any(node.op_type in _PRODUCTS for node, _ in uses[n])}
+        self._has_layers = bool(matrices)
+        self._layers_use_initializers = not matrices.isdisjoint(self._initializers)
         defined = Counter(t.name for graph in graphs for t in graph.initializer)
         defined.update(name for node in nodes for name in node.output)
 
-        self.parameters = [n for n in weights if any(self._learns(n, *use) for use in uses[n])]
+        verdicts = {name: {self._learns(name, *use) for use in uses[name]} for name in weights}
+        self.parameters = [name for name in weights if True in verdicts[name]]
+        self.doubtful = [name for name in weights if verdicts[name] - {False} == {None}]
         self.statistics = [
             name
             for name in weights
@@ -84,7 +84,8 @@ class Roles:
             else:
                 yield node, index
 
-    def _learns(self, name: str, node: onnx.NodeProto, index: int) -> bool:
+    def _learns(self, name: str, node: onnx.NodeProto, index: int) -> bool | None:
+        """None for what is probably a constant, but could be a parameter."""
         tensor = self._weights[name]
         if not tensor.dims or 0 in tensor.dims or index in _SETTINGS.get(node.op_type, ()):
             return False
@@ -95,12 +96,12 @@ class Roles:
         other = node.input[1 - index]
         if _is_mask(numpy_helper.to_array(tensor), node.op_type):
             return False
-        if node.op_type == "Add" and self._is_weighted_sum(other):
+        if not self._has_layers or (node.op_type == "Add" and self._is_weighted_sum(other)):
             return True
         # An exporter that keeps parameters in initializers writes literals as Constant nodes.
         literal = self._layers_use_initializers and name not in self._initializers
         scales_data = node.op_type != "Add" and self._is_raw(other)
-        return math.prod(tensor.dims) > 1 and not literal and not scales_data
+        return None if math.prod(tensor.dims) == 1 or literal or scales_data else True
 
     def _pads_group_norm(self, node: onnx.NodeProto, tensor: TensorProto) -> bool:
         """GroupNorm is exported as an InstanceNormalization of ones and zeros, between Reshapes."""
@@ -128,7 +129,7 @@ class Roles:
                 name in self._initializers and name not in self._weights
             )
         return node.op_type == "Shape" or (
-            node.op_type in _ARITHMETIC
+            node.op_type in ("Sub", "Mul", "Div")
             and self._source(node.input[1]) in self._weights
             and self._is_raw(node.input[0])
         )

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 import onnx
 from onnx import TensorProto
 
-from shapeserve.graph.traverse import all_nodes, attribute, subgraphs
+from shapeserve.graph.traverse import attribute, reads
 
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE, TensorProto.BFLOAT16)
 # Their results move in steps, or depend on a shape alone.
@@ -22,27 +22,23 @@ _DATA_INPUTS = {
 }
 
 
-def reads(node: onnx.NodeProto) -> list[str]:
-    """The node's inputs, and all that its subgraphs read."""
-    inner = (name for graph in subgraphs(node) for n in all_nodes(graph) for name in n.input)
-    return [name for name in (*node.input, *inner) if name]
-
-
-def smooth_reads(node: onnx.NodeProto) -> list[str]:
+def smooth_reads(node: onnx.NodeProto) -> set[str]:
     """What the node's outputs have a derivative in."""
     if node.op_type in _FLAT or (node.op_type == "Cast" and attribute(node, "to") not in _FLOATS):
-        return []
-    return reads(node)[: _DATA_INPUTS.get(node.op_type)]
+        return set()
+    if node.op_type in _DATA_INPUTS:
+        return set(node.input[: _DATA_INPUTS[node.op_type]])
+    return reads(node)
 
 
 def upstream(
     graph: onnx.GraphProto,
     tensors: Iterable[str],
-    follow: Callable[[onnx.NodeProto], list[str]] = smooth_reads,
+    follow: Callable[[onnx.NodeProto], set[str]] = smooth_reads,
 ) -> set[str]:
     """These tensors and all that they are made from. The nodes must be sorted."""
     found = set(tensors)
     for node in reversed(graph.node):
         if not found.isdisjoint(node.output):
-            found.update(follow(node))
+            found |= follow(node) - {""}
     return found

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import onnx
 
 from shapeserve.graph.gradients.builder import Builder
@@ -44,5 +45,7 @@ def sum_by_channel(b: Builder, tensor: str, sizes: Fixed) -> str:
 def scatter_add(b: Builder, sizes: Fixed, index: str, values: str) -> str:
     """Zeros, with each value added at its index along axis 1."""
     # ScatterND adds on several threads without a lock, and loses some of a repeated index.
-    zeros = b.op("Expand", b.number(0, values), b.ints(sizes))
-    return b.op("ScatterElements", zeros, index, values, axis=1, reduction="add")
+    zeros = b.op("Expand", b.constant(np.float32(0)), b.ints(sizes))
+    single = b.op("Cast", values, to=onnx.TensorProto.FLOAT)  # neither adds in half precision
+    total = b.op("ScatterElements", zeros, index, single, axis=1, reduction="add")
+    return b.op("CastLike", total, values)

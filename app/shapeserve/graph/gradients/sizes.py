@@ -1,7 +1,7 @@
 """Fix a graph's input shapes, and write down the shape of every tensor that follows."""
 
 from collections.abc import Mapping
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import onnx
 from onnx import TensorProto, helper
@@ -16,6 +16,12 @@ from shapeserve.tensors.signature import Signature
 # None stands for a size that depends on the data.
 Sizes: TypeAlias = tuple[int | None, ...]
 
+# scikit-learn's preprocessing, which has no shape inference, and what can stand in for it.
+_SHAPE_KEEPERS: dict[str, tuple[str, dict[str, Any]]] = {
+    **dict.fromkeys(("Scaler", "Normalizer"), ("Cast", {"to": TensorProto.FLOAT})),
+    **dict.fromkeys(("Imputer", "Binarizer"), ("Identity", {})),
+}
+
 
 def fix_sizes(model: onnx.ModelProto, inputs: Mapping[str, tuple[int, ...]]) -> dict[str, Sizes]:
     """Edits the model. Scalars and tensors of unknown rank are left out of the answer."""
@@ -23,6 +29,10 @@ def fix_sizes(model: onnx.ModelProto, inputs: Mapping[str, tuple[int, ...]]) -> 
     outputs = {value.name: value for value in model.graph.output}
     # The engine folds shape arithmetic, which onnx's own inference cannot see through.
     probe = copy_model(model)
+    for node in probe.graph.node:
+        if node.domain == "ai.onnx.ml" and node.op_type in _SHAPE_KEEPERS:
+            kind, attributes = _SHAPE_KEEPERS[node.op_type]
+            node.CopyFrom(helper.make_node(kind, node.input, node.output, **attributes))
     made = (name for node in model.graph.node if node.op_type != "Constant" for name in node.output)
     probe.graph.output.extend(onnx.ValueInfoProto(name=n) for n in made if n and n not in outputs)
     try:

@@ -3,10 +3,9 @@
 from collections.abc import Collection
 
 import onnx
-from onnx import numpy_helper
 
 from shapeserve.graph.gradients.builder import Builder, replace_nodes, set_attributes
-from shapeserve.graph.traverse import attribute, copy_model
+from shapeserve.graph.traverse import copy_model, integer_constants
 
 
 def exported_batch(model: onnx.ModelProto, inputs: Collection[str]) -> tuple[int, list[str]]:
@@ -26,17 +25,11 @@ def reopen_batch(model: onnx.ModelProto, rows: int) -> onnx.ModelProto:
     """A copy whose Reshapes keep any batch. It is a guess: compare its results before use."""
     model = copy_model(model)
     graph = model.graph
-    constants = {tensor.name: tensor for tensor in graph.initializer} | {
-        node.output[0]: attribute(node, "value")
-        for node in graph.node
-        if node.op_type == "Constant"
-    }
-    targets = Builder("shapeserve/batch")
+    constants, targets = integer_constants(graph), Builder("shapeserve/batch")
     for node in graph.node:
-        if node.op_type == "Reshape" and (target := constants.get(node.input[1])) is not None:
-            sizes = numpy_helper.to_array(target).tolist()
-            if sizes[:1] == [rows]:
-                node.input[1] = targets.ints([0 if -1 in sizes else -1, *sizes[1:]])
-                set_attributes(node, allowzero=None)
+        sizes = constants.get(node.input[1], []) if node.op_type == "Reshape" else []
+        if sizes[:1] == [rows]:
+            node.input[1] = targets.ints([0 if -1 in sizes else -1, *sizes[1:]])
+            set_attributes(node, allowzero=None)
     replace_nodes(graph, [*targets.nodes, *graph.node])
     return model

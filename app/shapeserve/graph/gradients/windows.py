@@ -95,7 +95,7 @@ def slide(
 
 def widen_convolutions(graph: onnx.GraphProto, shapes: Mapping[str, Fixed]) -> None:
     """Have the Conv nodes whose shapes are given run as `slide` would."""
-    nodes = []
+    nodes: list[onnx.NodeProto] = []
     for node in graph.node:
         names = [*node.input[:2], node.output[0]]
         if node.op_type == "Conv" and all(name in shapes for name in names):
@@ -109,6 +109,20 @@ def widen_convolutions(graph: onnx.GraphProto, shapes: Mapping[str, Fixed]) -> N
                 nodes += b.nodes
                 continue
         nodes.append(node)
+    replace_nodes(graph, nodes)
+
+
+def pool_before_relu(graph: onnx.GraphProto) -> None:
+    """The order changes no value, and this one leaves Relu and its gradient far fewer."""
+    relus = {node.output[0]: node.input[0] for node in graph.node if node.op_type == "Relu"}
+    nodes: list[onnx.NodeProto] = []
+    for node in graph.node:
+        if node.op_type == "MaxPool" and node.input[0] in relus and len(node.output) == 1:
+            b = Builder(f"shapeserve/pool/{len(nodes)}")
+            b.op("Relu", b.like(node, relus[node.input[0]]), output=node.output[0])
+            nodes += b.nodes
+        else:
+            nodes.append(node)
     replace_nodes(graph, nodes)
 
 

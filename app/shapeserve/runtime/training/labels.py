@@ -13,7 +13,7 @@ from shapeserve.errors import (
     quote,
     suggest,
 )
-from shapeserve.graph.gradients.losses import Loss, find_head
+from shapeserve.graph.gradients.losses import Loss, softmax_axis
 from shapeserve.graph.gradients.sizes import Sizes
 from shapeserve.runtime.training.config import LOSSES, TrainCfg
 from shapeserve.tensors.dtypes import FLOAT32, Array, parse_dtype
@@ -71,7 +71,7 @@ def choose_loss(model: onnx.ModelProto, signature: Signature, config: TrainCfg) 
         return Loss(config.loss, output.name)
     if config.class_axis is not None:
         return _cross_entropy(output, config.class_axis)
-    return _cross_entropy(output, find_head(model, output.name).softmax_axis)
+    return _cross_entropy(output, softmax_axis(model, output.name))
 
 
 def _choose_output(signature: Signature, name: str | None) -> Port:

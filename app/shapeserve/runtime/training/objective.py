@@ -13,6 +13,7 @@ from shapeserve.graph.gradients.autodiff import differentiate
 from shapeserve.graph.gradients.batch_norm import Statistic, use_batch_statistics
 from shapeserve.graph.gradients.losses import LABEL, LOSS, Loss, add_loss
 from shapeserve.graph.gradients.sizes import Sizes, fix_sizes
+from shapeserve.graph.gradients.windows import pool_before_relu
 from shapeserve.graph.traverse import copy_model
 from shapeserve.runtime.training.labels import LabelPort, fit_label
 from shapeserve.tensors.dtypes import Array
@@ -98,6 +99,8 @@ class Objective:
 
     def _compile(self, shapes: Mapping[str, tuple[int, ...]], train: bool) -> _Compiled:
         task, model = self._task, copy_model(self._model)
+        if train:
+            pool_before_relu(model.graph)
         sizes = fix_sizes(model, shapes)
         compared = sizes.get(task.loss.tensor)
         add_loss(model, task.loss, task.loss.label_sizes(compared) if compared else None)

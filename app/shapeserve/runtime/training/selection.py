@@ -14,6 +14,7 @@ from shapeserve.runtime.training.config import TrainCfg
 
 _UNREACHED = "no gradient of the loss reaches it"
 _QUANTISED = "it is quantised"
+_DOUBTFUL = "it looks like a fixed scale or offset; name it in `trainable` to train it"
 _QUANTISERS = ("QuantizeLinear", "DynamicQuantizeLinear")
 
 
@@ -34,6 +35,8 @@ def select_weights(
         asked.update(_match(pattern, weights, roles, skipped))
     skipped = {name: reason for name, reason in skipped.items() if name in asked}
     trainable = [name for name in weights if name in asked and name not in skipped]
+    if not patterns:
+        skipped |= {name: _DOUBTFUL for name in roles.doubtful if name in reached}
     if not trainable:
         raise InvalidModel(
             "the model has no weight to train",
