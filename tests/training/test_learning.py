@@ -25,7 +25,7 @@ def test_digits_are_learned_from_random_weights(name):
         IMAGES, LABELS, test_size=0.2, random_state=0, stratify=LABELS
     )
     model = digits_model(name).SerializeToString()
-    trainer = trainer_for(model, learning_rate=0.02, momentum=0.9)
+    trainer = trainer_for(model, learning_rate=0.05, momentum=0.9, weight_decay=5e-4)
 
     def accuracy():
         logits = oracle(with_weights(model, trainer.weights()), {"x": held})["logits"]

@@ -15,13 +15,15 @@ def untie_weights(model: onnx.ModelProto) -> None:
     """Changes no result, but may add weights: call it before anything lists them.
 
     Untrained normalisation layers and biases are all ones and zeros, so they are merged as a rule.
-    External data must be embedded.
     """
     _restore_aliases(model)
-    weights = weight_tensors(model)
+    weights = {name: t for name, t in weight_tensors(model).items() if not t.external_data}
     roles = Roles(model, weights)
     merged = set(roles.statistics) | {n for n in roles.parameters if _is_untrained(weights[n])}
-    taken = {*weights, *(name for node in all_nodes(model.graph) for name in node.output)}
+    taken = {
+        *weight_tensors(model),
+        *(name for node in all_nodes(model.graph) for name in node.output),
+    }
     uses: Counter[str] = Counter()
     for node in model.graph.node:
         for index, name in enumerate(node.input):
