@@ -102,11 +102,22 @@ def with_random_weights(path):
     model, rng = onnx.load(path), np.random.default_rng(0)
     graph = model.graph
     shapes = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    offsets = {
+        name
+        for node in graph.node
+        for at in {"Add": [1], "BatchNormalization": [2, 3], "Conv": [2], "Gemm": [2]}.get(
+            node.op_type, []
+        )
+        for name in node.input[at : at + 1]
+    }
+    offsets |= {node.input[0] for node in graph.node if node.output[0] in offsets}
     for node in [node for node in graph.node if node.op_type == "ConstantOfShape"]:
         shape = shapes[node.input[0]]
         weight = rng.random(shape, np.float32)
         is_layer = (shape > 1).sum() > 1
-        weight = (weight - 0.5) * np.sqrt(12 * shape[0] / weight.size) if is_layer else weight / 2
+        is_offset = not is_layer and node.output[0] in offsets
+        scale = np.sqrt(12 * shape[0] / weight.size) if is_layer else 0.1
+        weight = (weight - 0.5) * scale + (0 if is_layer or is_offset else 1)
         graph.initializer.append(numpy_helper.from_array(np.float32(weight), node.output[0]))
         graph.input.append(onnx.helper.make_tensor_value_info(node.output[0], 1, shape.tolist()))
         graph.node.remove(node)

@@ -76,6 +76,23 @@ def test_impossible_shapes_name_the_node(node, weights, shape, message):
         model.run({"x": np.ones(shape)})
 
 
+@pytest.mark.parametrize(
+    ("node", "weights"),
+    [
+        ("MaxPool <kernel_shape = [2], strides = [3], pads = [1, 1], ceil_mode = 1> (x)", {}),
+        ('MaxPool <kernel_shape = [2], dilations = [2], auto_pad = "SAME_UPPER"> (x)', {}),
+        ("Resize(x, , scales)", {"scales": np.float32([1, 1, 0.7])}),
+        ("Slice(x, back, end, last, back)", {"back": [-1], "end": [2**63 - 1], "last": [2]}),
+    ],
+)
+def test_where_onnxs_rules_and_the_engine_disagree_the_engine_is_right(node, weights):
+    model = Model().build(graph(f"(float[1, 1, W] x) => (float[] y) {{ y = {node} }}", **weights))
+
+    for width in (4, 10, 20):
+        [result] = model.predict(floats(1, 1, width))
+        assert model.infer_shapes({"x": [1, 1, width]})["y"].shape == result.shape
+
+
 def test_the_shipped_operator_descriptions():
     topk, where = (Model().build(ROOT / f"models/{name}.json") for name in ("topk", "where"))
     x, k = topk.input_specs

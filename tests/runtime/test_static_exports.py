@@ -69,6 +69,20 @@ def test_another_batch_gives_each_row_its_own_answer(name, batch):
     np.testing.assert_allclose(model.run({"x": x})["y"], expected, rtol=1e-4, atol=1e-5)
 
 
+def test_a_larger_exported_batch_is_repaired_or_refused():
+    text = "(float[2, 4] x) => (float[] y) {{ [fold] f = Reshape(x, a) s = {} y = Reshape(s, b) }}"
+    apart, mixed = (
+        Model().build(graph(text.format(f"Softmax <axis = {axis}> (f)"), a=[4, 2], b=[2, 4]))
+        for axis in (1, 0)
+    )
+    x = floats(2, 4)
+    expected = apart.run({"x": x})["y"]
+
+    with pytest.raises(errors.ShapeMismatch, match="Reshape node 'fold' fixes the batch at 2"):
+        mixed.resize({"x": [1, 4]})
+    np.testing.assert_array_equal(apart.resize({"x": [1, 4]}).run({"x": x[1:]})["y"], expected[1:])
+
+
 def test_a_loop_takes_an_empty_batch_and_the_file_s_shape_comes_back():
     model = Model().build(MODELS["mixes_rows"][0]).resize({"x": [-1, 4]})
 

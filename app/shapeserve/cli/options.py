@@ -36,9 +36,14 @@ Shapes = Annotated[
 _DIM = re.compile(r"(?P<size>\d+)|-1|\?|(?P<low>\d*)(?:\.\.|~)(?P<high>\d*|-1)", re.ASCII)
 
 
-def open_program(path: Path, key_files: list[Path] | None, entry: str | None) -> Program:
+def open_program(
+    path: Path, key_files: list[Path] | None, entry: str | None, *, for_training: bool = False
+) -> Program:
     return Program.load(
-        ModelFile(FileSource(path), read_keys(key_files or ()), entry=entry), Context()
+        ModelFile(
+            FileSource(path), read_keys(key_files or ()), entry=entry, for_training=for_training
+        ),
+        Context(),
     )
 
 

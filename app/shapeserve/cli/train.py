@@ -41,7 +41,7 @@ def train(
     if out.is_dir() or not os.access(out.parent, os.W_OK):
         raise InvalidRequest(f"cannot write {str(out)!r}, so training would be wasted")
     arrays = read_npz(read_file(data), LOCAL_LIMITS)
-    program = open_program(file, key_file, None)
+    program = open_program(file, key_file, None, for_training=True)
     trainer = start_trainer(program, train_cfg)
     _show(fit(trainer, arrays, fit_cfg))
     trained = program.with_weights(trainer.weights())

@@ -50,6 +50,7 @@ class ModelFile:
     must_be_encrypted: bool = False
     model_type: ModelType | None = None
     entry: str | None = None  # which operator of a description file
+    for_training: bool = False  # parts weights that the exporter merged, which adds names
     weights: Mapping[str, Array] = field(default_factory=dict)  # in place of the file's
 
     def with_weights(self, weights: Mapping[str, Array]) -> "ModelFile":
@@ -63,6 +64,10 @@ class ModelFile:
         if mode is None and self.must_be_encrypted:
             raise InvalidModel("a key was given, but the model is not encrypted")
         file = self._convert(data, None) if mode is None else self._unlock(data, mode)
+        if self.for_training:
+            from shapeserve.graph.gradients.ties import untie_weights
+
+            untie_weights(file.model)
         write_weights(file.model, self.weights)
         supply_locale(file.model)
         return file

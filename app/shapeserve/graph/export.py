@@ -19,7 +19,8 @@ from shapeserve.graph.traverse import (
 from shapeserve.tensors.dtypes import Array
 
 _INT8_MAX = 127
-_LEAST_QUANTISED = 64  # below this, the scales and two nodes outweigh the saving
+_GROUP = 64
+_LEAST_QUANTISED = 64  # below this, the scales and the nodes outweigh the saving
 
 
 def cut(model: onnx.ModelProto, outputs: Sequence[str]) -> None:
@@ -57,7 +58,7 @@ def sort_nodes(graph: onnx.GraphProto) -> None:
 
 
 def quantise_weights(model: onnx.ModelProto) -> None:
-    """Store each weight matrix as int8 with a scale for each channel.
+    """Store each weight matrix as int8 with a scale for each channel, or each group within it.
 
     The engine multiplies them out as it loads, so only the file shrinks, and rows stay independent.
     """
@@ -85,16 +86,21 @@ def quantise_weights(model: onnx.ModelProto) -> None:
 def _restoring_nodes(
     graph: onnx.GraphProto, name: str, weight: Array, data_type: int
 ) -> list[onnx.NodeProto]:
-    channel = _channel_axis(graph, name, weight)
+    channel, shape = _channel_axis(graph, name, weight), weight.shape
     others = tuple(axis for axis in range(weight.ndim) if axis != channel)
+    if weight.ndim == 2 and shape[1 - channel] % _GROUP == 0:
+        # One outlier then coarsens only its own group, not its whole channel.
+        weight = weight.reshape((-1, _GROUP, shape[1]) if channel else (shape[0], -1, _GROUP))
+        others = (2 - channel,)
     peak = np.abs(weight).max(others, keepdims=True).astype(np.float64)
     scale = np.maximum(peak / _INT8_MAX, np.finfo(weight.dtype).tiny).astype(weight.dtype)
     steps = np.clip(np.rint(weight / scale), -_INT8_MAX, _INT8_MAX).astype(np.int8)
-    graph.initializer.append(numpy_helper.from_array(steps, f"{name}/int8"))
-    graph.initializer.append(numpy_helper.from_array(scale, f"{name}/scale"))
+    for part, array in {"int8": steps, "scale": scale, "shape": np.array(shape)}.items():
+        graph.initializer.append(numpy_helper.from_array(array, f"{name}/{part}"))
     return [
         helper.make_node("Cast", [f"{name}/int8"], [f"{name}/steps"], to=data_type),
-        helper.make_node("Mul", [f"{name}/steps", f"{name}/scale"], [name]),
+        helper.make_node("Mul", [f"{name}/steps", f"{name}/scale"], [f"{name}/scaled"]),
+        helper.make_node("Reshape", [f"{name}/scaled", f"{name}/shape"], [name]),
     ]
 
 

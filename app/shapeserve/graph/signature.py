@@ -10,6 +10,7 @@ from shapeserve.engine import Declared, Engine
 from shapeserve.errors import DtypeMismatch, InvalidModel
 from shapeserve.graph.edits import Labels
 from shapeserve.graph.ranges import read_ranges, within
+from shapeserve.graph.static import static_batch
 from shapeserve.tensors.dtypes import parse_dtype
 from shapeserve.tensors.shapes import Dim, Shape
 from shapeserve.tensors.signature import Port, Signature
@@ -41,7 +42,8 @@ def read_signature(
         [replace(port, shape=within(port.shape, ranges.get(port.name))) for port in ports]
         for ports in ([*inputs, *defaults], outputs)
     )
-    return Signature(inputs, outputs)
+    fed = {port.name: port.shape for port in inputs if not port.has_default}
+    return Signature(inputs, outputs, static_batch(model.graph, fed))
 
 
 def read_shape(dims: Sequence[int | str | None]) -> Shape:

@@ -1,6 +1,6 @@
-"""Two ways to give other batches to a graph that was exported with a batch of one."""
+"""Two ways to give other batches to a graph that was exported for one batch size."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
 import onnx
@@ -18,25 +18,37 @@ from shapeserve.tensors.shapes import Shape
 _ROW = "row/"
 
 
-def free_reshapes(model: onnx.ModelProto, batched: Collection[str]) -> None:
-    """Let each Reshape of the data to a constant `[1, ...]` take any leading size.
-
-    This is a guess that is right for most graphs. The caller must verify it.
-    """
-    allow_bare_initializers(model)
-    graph, data = model.graph, set(batched)
-    targets = integer_constants(graph)
+def pinning_reshapes(
+    graph: onnx.GraphProto, batched: Collection[str], rows: int
+) -> Iterator[tuple[onnx.NodeProto, list[int]]]:
+    """Each Reshape of the data whose constant target may start with the batch, and a freer one."""
+    data, targets = set(batched), integer_constants(graph)
     for node in in_dependency_order(graph):
         if data.isdisjoint(node.input) or node.op_type == "Shape":
             continue
         data.update(node.output)
-        target = targets.get(node.input[-1], []) if node.op_type == "Reshape" else []
-        if target[:1] == [1]:
-            # A new constant each time, because exporters share equal ones.
-            node.input[1] = f"{node.output[0]}/batched shape"
-            freed = np.array([0 if -1 in target else -1, *target[1:]])
-            graph.initializer.append(numpy_helper.from_array(freed, node.input[1]))
-            del node.attribute[:]  # `allowzero` would read that 0 as a size
+        if node.op_type == "Reshape" and (target := targets.get(node.input[-1])):
+            first, *rest = target
+            if first == rows if -1 in rest else first > 0 and first % rows == 0:
+                yield node, [0 if -1 in rest else -1, *rest]
+
+
+def static_batch(graph: onnx.GraphProto, inputs: Mapping[str, Shape]) -> int:
+    """The batch that the graph was exported with. Above one, only a Reshape shows it to be one."""
+    leading = {name: shape[0] for name, shape in inputs.items() if shape.dims}
+    rows = next(iter(leading.values()), 1)
+    batched = [name for name, size in leading.items() if size == rows]
+    return rows if rows > 1 and any(pinning_reshapes(graph, batched, rows)) else 1
+
+
+def free_reshapes(model: onnx.ModelProto, batched: Collection[str], rows: int) -> None:
+    """A guess that is right for most graphs. The caller must verify it."""
+    allow_bare_initializers(model)
+    for node, target in list(pinning_reshapes(model.graph, batched, rows)):
+        # A new constant each time, because exporters share equal ones.
+        node.input[1] = f"{node.output[0]}/batched shape"
+        model.graph.initializer.append(numpy_helper.from_array(np.array(target), node.input[1]))
+        del node.attribute[:]  # `allowzero` would read a 0 as a size
 
 
 def loop_over_rows(

@@ -102,22 +102,23 @@ def run_all(engine: Engine, feeds: Feeds) -> dict[str, Array]:
     return dict(zip(names, engine.run(feeds, names), strict=True))
 
 
-def check_against_rows_alone(
-    engine: Engine, reference: Engine, feeds: Feeds, batched: Collection[str]
+def check_against_parts(
+    engine: Engine, reference: Engine, feeds: Feeds, batched: Collection[str], rows: int = 1
 ) -> dict[str, Array]:
-    """The engine's outputs for a batch, if each row is what `reference` gives for it alone."""
+    """The engine's outputs for a batch, if `reference` gives the same, `rows` at a time."""
     together = run_all(engine, feeds)
-    for row in range(len(feeds[next(iter(batched))])):
-        alone = run_all(reference, feeds | {name: feeds[name][row : row + 1] for name in batched})
+    for start in range(0, len(feeds[next(iter(batched))]), rows):
+        part = slice(start, start + rows)
+        alone = run_all(reference, feeds | {name: feeds[name][part] for name in batched})
         for name, result in together.items():
-            if not result.ndim or not _agree(result[row : row + 1], alone[name], TOLERANCE):
+            if not result.ndim or not _agree(result[part], alone[name], TOLERANCE):
                 raise RowsMayMix(f"in a probe, output {name!r} differed between batched and alone")
     return together
 
 
 def _probe(engine: Engine, make_feeds: Callable[[int], Feeds], batched: Collection[str]) -> None:
     feeds = make_feeds(_PROBE_ROWS)
-    together = check_against_rows_alone(engine, engine, feeds, batched)
+    together = check_against_parts(engine, engine, feeds, batched)
     neighbours = make_feeds(_PROBE_ROWS)
     for name in batched:
         neighbours[name][1] = feeds[name][1]

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
@@ -69,7 +70,8 @@ class Model:
         kind, where, key, mode, config = in_python_order(
             model_type, context, dec_key, dec_mode, train_cfg
         )
-        program = Program.load(open_model(source, kind, key, mode, entry), where)
+        file = replace(open_model(source, kind, key, mode, entry), for_training=config is not None)
+        program = Program.load(file, where)
         self._session = Session(program, config)
         self._follow(keep_data=False)
         release_free_memory()

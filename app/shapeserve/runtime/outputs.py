@@ -16,7 +16,7 @@ class Outputs:
     def __init__(self, predictor: ShapePredictor, exported: Signature) -> None:
         self._predictor, self._exported = predictor, exported
         ports = predictor.output_ports(exported, certain=False)
-        self.as_exported = Signature(exported.inputs.values(), ports)
+        self.as_exported = Signature(exported.inputs.values(), ports, exported.static_batch)
 
     def complete(self, wanted: Signature, values: Mapping[str, Array] | None = None) -> Signature:
         """`wanted` with its outputs. Raises, naming the node, if the graph cannot take it."""
@@ -25,14 +25,15 @@ class Outputs:
         outputs = list(self.for_one_row(wanted, edit, per_row).outputs.values())
         if edit.batched:
             batch = wanted.dim(edit.batched[0], 0)
-            outputs = [_with_batch(port, batch) for port in outputs]
+            outputs = [_with_batch(port, batch, self._exported.static_batch) for port in outputs]
         return Signature(wanted.inputs.values(), outputs)
 
     def for_one_row(
         self, wanted: Signature, edit: Edit, values: Mapping[str, Array] | None = None
     ) -> Signature:
+        rows = self._exported.static_batch
         rest = {name: (wanted.inputs[name].shape.dims or ())[1:] for name in edit.batched}
-        row = wanted.with_shapes({name: Shape([1, *dims]) for name, dims in rest.items()})
+        row = wanted.with_shapes({name: Shape([rows, *dims]) for name, dims in rest.items()})
         outputs = self._predictor.output_ports(row, values)
         self._check_freed_dims(row)
         return Signature(row.inputs.values(), outputs)
@@ -69,10 +70,13 @@ class Outputs:
             raise failures[0]
 
 
-def _with_batch(port: Port, batch: Dim) -> Port:
+def _with_batch(port: Port, batch: Dim, rows: int) -> Port:
     if port.kind != "tensor" or port.optional:
         raise ShapeMismatch(f"output {port.name!r} is not a plain tensor, so it has no batch axis")
+    if rows > 1 and (port.shape.sizes or (0,))[0] not in (rows, -1):
+        raise ShapeMismatch(f"output {port.name!r} does not start with the exported batch, {rows}")
     if port.shape.dims is None:
         return port
-    row = port.shape.dims[1:] if keeps_row_axis(port.shape) else port.shape.dims
+    keeps_axis = rows > 1 or keeps_row_axis(port.shape)
+    row = port.shape.dims[1:] if keeps_axis else port.shape.dims
     return replace(port, shape=Shape([batch, *row]))

@@ -11,19 +11,19 @@ from shapeserve.errors import InferenceFailed, InvalidModel, ShapeMismatch
 from shapeserve.formats.onnx_file import OnnxFile
 from shapeserve.graph.edits import set_input_shapes
 from shapeserve.graph.rows import RowsMayMix
-from shapeserve.graph.static import free_reshapes, loop_over_rows
+from shapeserve.graph.static import free_reshapes, loop_over_rows, pinning_reshapes
+from shapeserve.graph.traverse import describe
 from shapeserve.runtime.batching import (
-    check_against_rows_alone,
+    check_against_parts,
     feeds_that_run,
     prove_rows_independent,
 )
-from shapeserve.tensors.resizing import opens_batch
 from shapeserve.tensors.shapes import Dim, Shape
 from shapeserve.tensors.signature import Signature
 
 Method = Literal["dynamic", "repaired", "row_by_row"]
 
-_VERIFIED_ROWS = 3
+_VERIFIED_PARTS = 3
 _BATCH = "shapeserve/batch"
 
 
@@ -31,14 +31,18 @@ _BATCH = "shapeserve/batch"
 class Edit:
     """How a signature departs from what the file's graph takes. Empty if it does not."""
 
-    # Input shapes with fixed dims changed or tied dims parted; an opened batch is still 1 here.
+    # Input shapes with fixed dims changed or tied dims parted; an opened batch is as exported.
     shapes: dict[str, Shape] = field(default_factory=dict)
-    batched: tuple[str, ...] = ()  # inputs that were exported with a batch of one
+    batched: tuple[
+        str, ...
+    ] = ()  # inputs that were exported for one batch size, and now take others
 
     @classmethod
     def between(cls, exported: Signature, wanted: Signature) -> "Edit":
         ports = [port for port in exported.main_inputs if port.kind == "tensor" and port.shape]
-        batched = tuple(p.name for p in ports if opens_batch(wanted.inputs[p.name].shape, p.shape))
+        batched = tuple(
+            p.name for p in ports if exported.opens_batch(p.name, wanted.inputs[p.name].shape)
+        )
         shapes, changed = {}, _parts_tied_dims(exported, wanted)
         for port in ports:
             dims = []
@@ -73,7 +77,7 @@ class Variant:
         if self.row_outputs is not None:
             loop_over_rows(file.model, self.edit.batched, self.row_outputs)
         elif self.edit.batched:
-            free_reshapes(file.model, self.edit.batched)
+            free_reshapes(file.model, self.edit.batched, exported.static_batch)
         return file
 
 
@@ -88,7 +92,7 @@ class Workshop:
     def build(
         self, edit: Edit, one_row: Signature, current: tuple[Variant, Engine]
     ) -> tuple[Variant, Engine]:
-        """`one_row` is the wanted signature with each opened batch at one."""
+        """`one_row` is the wanted signature with each opened batch as it was exported."""
         unbatched = Variant(Edit(edit.shapes))
         if edit.shapes:
             reason = "the graph was given the new input shapes"
@@ -102,6 +106,15 @@ class Workshop:
         try:
             return repaired, self._verified(repaired, reference, one_row)
         except (RowsMayMix, InferenceFailed, InvalidModel) as error:
+            if (rows := self.exported.static_batch) > 1:  # it cannot run one row at a time
+                node, _ = next(
+                    pinning_reshapes(self.read().model.graph, self.exported.inputs, rows)
+                )
+                raise ShapeMismatch(
+                    f"{describe(node)} fixes the batch at {rows}, and freeing it failed: {error}",
+                    hint="export the model with a batch of one, or a dynamic one",
+                    node=node.name,
+                ) from error
             outputs = {port.name: port.shape for port in one_row.outputs.values()}
             reason = f"the graph could not be shown to take a batch: {error}"
             looped = Variant(edit, "row_by_row", reason, outputs)
@@ -142,7 +155,8 @@ class Workshop:
         make_feeds = prove_rows_independent(
             engine, variant.apply(self.read(), self.exported), inputs, batched
         )
-        check_against_rows_alone(engine, reference, make_feeds(_VERIFIED_ROWS), batched)
+        rows = self.exported.static_batch
+        check_against_parts(engine, reference, make_feeds(_VERIFIED_PARTS * rows), batched, rows)
         return engine
 
 

@@ -5,14 +5,15 @@ import logging
 import os
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from shapeserve.errors import InvalidRequest, InvalidState, StorageFailed, quote
 from shapeserve.files import sync_folder
+from shapeserve.formats.model_file import ModelFile
 from shapeserve.formats.writing import to_bytes
 from shapeserve.graph.weights import embed_external_data
-from shapeserve.runtime.program import Program
 from shapeserve.serving.folder import Found
 from shapeserve.serving.loading import Attempt
 from shapeserve.serving.plans import Plan, make_plan
@@ -92,19 +93,22 @@ class Changes:
         self,
         id: str,
         weights: Mapping[str, Array],
-        check: Callable[[Served, str], None] = lambda served, file_name: None,
+        job_check: Callable[[Served, str], None] | None = None,
     ) -> str:
         """Store the newest version with these weights as the next, and return its number.
 
-        `check` is called under the lock, and may refuse.
+        A training job gives a check, which is called under the lock and may refuse.
         """
         self._registry.entry(id)
         with self._store.new_file() as file:
 
             async def edit(draft: Draft) -> None:
                 served = self.newest(id)
-                check(served, Path(file.name).name)
-                content = await asyncio.to_thread(_with_weights, served.loaded.program, weights)
+                source = served.loaded.program.origin.file.with_weights(weights)
+                if job_check is not None:
+                    job_check(served, Path(file.name).name)
+                    source = replace(source, for_training=True)
+                content = await asyncio.to_thread(_standing_alone, source)
                 await asyncio.to_thread(_write, file, bytearray(content), last=True)
                 resized = served.attempt.recipe.resize is not None
                 resize = draft.record.resizes.get(int(served.version)) if resized else None
@@ -224,9 +228,9 @@ class Changes:
                 raise InvalidState(f"{id!r} differs from the model {other!r} only by letter case")
 
 
-def _with_weights(program: Program, weights: Mapping[str, Array]) -> bytes:
-    """A file that stands alone, and is encrypted if the program's was."""
-    file = program.origin.file.with_weights(weights).read()
+def _standing_alone(source: ModelFile) -> bytes:
+    """ONNX with no external data, encrypted if the source is."""
+    file = source.read()
     embed_external_data(file.model, file.data_dir)
     return to_bytes(file.model, file.cipher)
 

@@ -58,7 +58,7 @@ def _train(order: Order, reports: BinaryIO) -> None:
     recipe = order.recipe
     try:
         source = FileSource(recipe.file.path, alone=recipe.uploaded)
-        file = ModelFile(source, order.keys, entry=recipe.file.entry)
+        file = ModelFile(source, order.keys, entry=recipe.file.entry, for_training=True)
         program = Program.load(file, Context(threads=1)).with_shapes(order.shapes)
         trainer = start_trainer(program, order.train)
         del program

@@ -23,17 +23,12 @@ def resize_inputs(
     return {port.name: _follow(port, shared).shape for port in ports}
 
 
-def opens_batch(shape: Shape, exported: Shape) -> bool:
-    """Whether `shape` gives other batches to an input that was exported with a batch of one."""
-    return bool(shape.dims and exported.dims) and exported[0] == 1 != shape[0]
-
-
 def _tie_new_batches(changed: dict[str, Port], current: Signature, exported: Signature) -> None:
     """A static export names no dims, but the rows of its inputs belong together."""
     opened = [
         port
         for port in (current.inputs | changed).values()
-        if opens_batch(port.shape, exported.inputs[port.name].shape)
+        if exported.opens_batch(port.name, port.shape)
     ]
     name = next(filter(None, ((port.shape.dims or ())[0].name for port in opened)), None)
     if name is None:

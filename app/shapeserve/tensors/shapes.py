@@ -90,14 +90,6 @@ class Shape:
     def dims(self) -> tuple[Dim, ...] | None:
         return self._dims
 
-    @classmethod
-    def of(cls, sizes: Iterable[int]) -> "Shape":  # TEMP
-        return cls(sizes)
-
-    @property
-    def is_fixed(self) -> bool:  # TEMP
-        return self.is_fully_defined()
-
     @property
     def rank(self) -> int | None:
         return None if self._dims is None else len(self._dims)

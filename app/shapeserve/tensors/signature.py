@@ -73,7 +73,10 @@ class Port:
 class Signature:
     """Input and output ports, in the model's order. Input dims of one name must be equal."""
 
-    def __init__(self, inputs: Iterable[Port], outputs: Iterable[Port]) -> None:
+    def __init__(
+        self, inputs: Iterable[Port], outputs: Iterable[Port], static_batch: int = 1
+    ) -> None:
+        self.static_batch = static_batch  # an axis 0 fixed at this size is an export's batch
         self.inputs = {port.name: port for port in inputs}
         self.outputs = {port.name: port for port in outputs}
         # Inputs that an initializer backs are the model's weights more often than its arguments.
@@ -96,7 +99,12 @@ class Signature:
     def with_shapes(self, shapes: Mapping[str, Shape]) -> "Signature":
         """The same ports, with these shapes for some of the inputs."""
         inputs = (replace(p, shape=shapes.get(p.name, p.shape)) for p in self.inputs.values())
-        return Signature(inputs, self.outputs.values())
+        return Signature(inputs, self.outputs.values(), self.static_batch)
+
+    def opens_batch(self, name: str, shape: Shape) -> bool:
+        """Whether `shape` gives other batches to an input that was exported for one size."""
+        own = self.inputs[name].shape
+        return bool(shape.dims and own.dims) and own[0] == self.static_batch != shape[0]
 
     def dim(self, tensor: str, axis: int) -> Dim:
         return (self.inputs[tensor].shape.dims or ())[axis]

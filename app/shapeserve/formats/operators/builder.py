@@ -61,7 +61,7 @@ class Builder:
     def constant(self, values: object, dtype: DType = INT64) -> Value:
         with np.errstate(all="ignore"):
             array = np.asarray(values).astype(dtype.numpy)
-        return Value(next(self._names), dtype, Shape.of(array.shape), array)
+        return Value(next(self._names), dtype, Shape(array.shape), array)
 
     def cast(self, value: Value, dtype: DType) -> Value:
         if value.dtype is dtype:

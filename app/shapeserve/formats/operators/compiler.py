@@ -89,7 +89,7 @@ def _infer_shapes(model: onnx.ModelProto, results: Sequence[Value]) -> list[Shap
         reason = _INFERENCE_NOISE.sub("", str(error)).strip().partition("\n")[0]
         raise InvalidModel(f"its inputs and attributes do not fit together: {reason}") from error
     shapes = {
-        value.name: Shape.of(
+        value.name: Shape(
             dim.dim_value if dim.HasField("dim_value") else -1
             for dim in value.type.tensor_type.shape.dim
         )

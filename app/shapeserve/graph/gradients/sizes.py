@@ -25,7 +25,7 @@ _SHAPE_KEEPERS: dict[str, tuple[str, dict[str, Any]]] = {
 
 def fix_sizes(model: onnx.ModelProto, inputs: Mapping[str, tuple[int, ...]]) -> dict[str, Sizes]:
     """Edits the model. Scalars and tensors of unknown rank are left out of the answer."""
-    set_input_shapes(model, {name: Shape.of(sizes) for name, sizes in inputs.items()})
+    set_input_shapes(model, {name: Shape(sizes) for name, sizes in inputs.items()})
     outputs = {value.name: value for value in model.graph.output}
     # The engine folds shape arithmetic, which onnx's own inference cannot see through.
     probe = copy_model(model)

@@ -20,6 +20,8 @@ from shapeserve.tensors.signature import Port, Signature
 
 _TRIALS = 2
 _SYMBOL = "shapeserve/"
+# ONNX's rules refuse some constants that the kernels take, which says nothing of the shapes.
+_PEDANTRY = ("ParseData type mismatch", "should be scalars")
 
 
 class ShapePredictor:
@@ -41,7 +43,7 @@ class ShapePredictor:
         try:
             derived = self._derive(given, values)
         except ShapeMismatch as error:
-            if self._is_usable():
+            if not any(words in str(error) for words in _PEDANTRY) and self._is_usable():
                 message = f"the model cannot take these shapes: {error}"
                 raise ShapeMismatch(message, **error.details) from error
             derived = {}

@@ -9,6 +9,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from shapeserve.engine import Engine
 from shapeserve.graph.edits import drop_inputs, set_input_shapes
+from shapeserve.graph.shapes.quirks import follow_kernels
 from shapeserve.graph.signature import read_shape
 from shapeserve.graph.traverse import copy_model, in_dependency_order, integer_constants
 from shapeserve.tensors.dtypes import Array
@@ -26,6 +27,7 @@ Shapes = dict[str, Shape]
 class Skeleton:
     def __init__(self, model: onnx.ModelProto, data_dir: Path | None) -> None:
         self._model = _without_weights(model)
+        follow_kernels(self._model)
         self._data_dir = data_dir
         self.nodes = in_dependency_order(self._model.graph)
         self.integers = integer_constants(self._model.graph)

@@ -1,7 +1,7 @@
 """Any batch size on any export: whole where the graph allows it, else in exported-size parts."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import cached_property
 
@@ -9,7 +9,8 @@ import numpy as np
 import onnx
 
 from shapeserve.errors import InferenceFailed, ShapeMismatch
-from shapeserve.graph.gradients.static_batch import exported_batch, reopen_batch
+from shapeserve.graph.static import free_reshapes
+from shapeserve.graph.traverse import copy_model
 from shapeserve.runtime.training.labels import fit_label
 from shapeserve.runtime.training.objective import Objective, Outcome, Task
 from shapeserve.tensors.dtypes import Array, parse_dtype
@@ -26,7 +27,7 @@ class Batches:
         self._model = model
         self._task = task
         inputs = {value.name for value in model.graph.input} - task.weights.keys()
-        self._rows, self._batched = exported_batch(model, inputs)
+        self._rows, self._batched = _exported_batch(model, inputs)
         self._reopens: bool | None = None
 
     def run(self, inputs: Feeds, label: Array | None, *, train: bool) -> Outcome:
@@ -59,7 +60,9 @@ class Batches:
 
     @cached_property
     def _reopened(self) -> Objective:
-        return Objective(reopen_batch(self._model, self._rows), self._task)
+        model = copy_model(self._model)
+        free_reshapes(model, self._batched, self._rows)
+        return Objective(model, self._task)
 
     def _count_rows(self, inputs: Feeds) -> int:
         counts = {name: len(inputs[name]) for name in self._batched}
@@ -101,6 +104,19 @@ class Batches:
             outputs.append(outcome.outputs)
         joined = {name: _join([part[name] for part in outputs], rows) for name in outputs[0]}
         return Outcome(np.asarray(totals[0]), joined, list(map(np.asarray, totals[1:])), [])
+
+
+def _exported_batch(model: onnx.ModelProto, inputs: Collection[str]) -> tuple[int, list[str]]:
+    """The batch size that the file fixes and the inputs that have it; 0 if it fixes none."""
+    leading = {
+        value.name: value.type.tensor_type.shape.dim[0].dim_value
+        for value in model.graph.input
+        if value.name in inputs and value.type.tensor_type.shape.dim
+    }
+    if not leading or min(leading.values()) <= 0:
+        return 0, []
+    rows = next(iter(leading.values()))
+    return rows, [name for name, size in leading.items() if size == rows]
 
 
 def _parts(rows: int, size: int) -> Iterator[tuple[Array, float]]:

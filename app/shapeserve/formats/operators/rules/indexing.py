@@ -41,7 +41,7 @@ def strided_slice(g: Builder, call: Call) -> Value:
 
 def _count_items(call: Call) -> int:
     shapes = [call[name].shape for name in ("begin", "end", "strides")]
-    lengths = {math.prod(shape.sizes or ()) for shape in shapes if shape.is_fixed}
+    lengths = {math.prod(shape.sizes or ()) for shape in shapes if shape.is_fully_defined()}
     if len(lengths) != 1:
         given = ", ".join(map(str, shapes))
         raise InvalidModel(f"'begin', 'end' and 'strides' need one fixed length, got {given}")
