@@ -122,7 +122,7 @@ def crash(folder: Path) -> str:
         os.kill(server.pids()[1], signal.SIGKILL)
         time.sleep(0.01)
         reply, ms = timed(lambda: httpx.post(f"{server.url}/predict", content=rows(1, 784).body))
-    return f"the only worker of a 23 MB model killed: the next request got {reply.status_code} in {ms:.0f} ms"
+    return f"a 23 MB model's only worker killed: then a {reply.status_code} in {ms:.0f} ms"
 
 
 def overload(folder: Path) -> str:
@@ -230,7 +230,7 @@ def training_beside_serving(folder: Path) -> str:
         busy = drive(server.url, rows(1, 784), 1, 5)
         steps = http.delete(job).json()["step"]
     return (
-        f"latency at one connection, median / p99: {idle['median_ms']:.2f} / {idle['p99_ms']:.2f} ms "
+        f"one connection, median / p99: {idle['median_ms']:.2f} / {idle['p99_ms']:.2f} ms "
         f"idle, {busy['median_ms']:.2f} / {busy['p99_ms']:.2f} ms while a job took {steps} steps"
     )
 

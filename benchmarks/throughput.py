@@ -91,7 +91,8 @@ def compare(workload: Workload, seconds: int, repeats: int, flags: list[str]) ->
     rate, latency, ready, memory = map(statistics.median, zip(*ours, strict=True))
     plain_rate, plain_latency = map(statistics.median, zip(*plain, strict=True))
     return (
-        f"| {workload.name} | {rate:,.0f} / {latency:.2f} | {plain_rate:,.0f} / {plain_latency:.2f} "
+        f"| {workload.name} | {rate:,.0f} / {latency:.2f} "
+        f"| {plain_rate:,.0f} / {plain_latency:.2f} "
         f"| {rate / plain_rate:.1f}x | {limit:,.0f} | {ready:.1f} | {memory:.0f} |"
     )
 

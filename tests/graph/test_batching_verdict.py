@@ -58,7 +58,8 @@ UNSAFE = {
     ),
     "mean": (rows("m = ReduceMean(x, first) y = Sub(x, m)", **FIRST), "ReduceMean"),
     "rare_maximum": (
-        rows("m = ReduceMax(x) big = Greater(m, k) n = Neg(x) y = Where(big, n, x)", k=np.float32(99)),
+        rows("m = ReduceMax(x) big = Greater(m, k) n = Neg(x) y = Where(big, n, x)",
+             k=np.float32(99)),
         "ReduceMax",
     ),
     "hidden_by_argmax": (

@@ -105,7 +105,7 @@ def test_inputs_left_out_are_shared_by_all_rows(batched):
 
 @pytest.mark.parametrize("shape", [[1, 2, 12, 10], [3, 2, 12, 10], [-1, 2, -1, -1]])
 def test_other_dims_resize_where_the_operators_allow(shape):
-    text = """(float[{}] x) => (float[] y) {{ c = Conv(x, w) p = GlobalAveragePool(c) y = Flatten(p) }}"""
+    text = "(float[{}] x) => (float[] y) {{ c = Conv(x, w) y = GlobalAveragePool(c) }}"
     w, x = floats(4, 2, 3, 3), floats(abs(shape[0]), 2, 12, 10)
 
     model = Model().build(graph(text.format("1, 2, 8, 8"), w=w)).resize({"x": shape})

@@ -1,10 +1,11 @@
 """Counters in memory that the workers share, so any of them can report for all.
 
-Each worker writes only its own region, with no lock, and a replacement carries on from the
+Each worker writes only its own region, and a replacement carries on from the
 counts of the worker that died.
 """
 
 import mmap
+import threading
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -77,6 +78,7 @@ class Meter:
     """One model's counters in one worker."""
 
     def __init__(self, cells: Array) -> None:
+        self.lock = threading.Lock()  # held for `queued` and `started`, which run threads call
         self._cells = cells.data  # several times quicker to index than an array
 
     def answered(self, outcome: str, seconds: float) -> None:
@@ -87,6 +89,7 @@ class Meter:
         self._cells[_DEPTH_AT] += change
 
     def started(self, rows: int, waits: list[float]) -> None:
+        self.queued(-len(waits))
         self._observe(_BATCH, rows)
         for seconds in waits:
             self._observe(_QUEUE, seconds)

@@ -1,7 +1,6 @@
 """The models of one worker, kept in step with the user's folder and the stored state."""
 
 import asyncio
-import gc
 import logging
 import weakref
 from collections.abc import AsyncIterator
@@ -17,7 +16,6 @@ from shapeserve.errors import (
     quote,
     suggest,
 )
-from shapeserve.host import release_free_memory, resident_memory
 from shapeserve.serving.folder import Folder, Found
 from shapeserve.serving.loading import Attempt, load
 from shapeserve.serving.plans import Plan, Recipe, make_plans
@@ -26,11 +24,11 @@ from shapeserve.serving.settings import Settings
 from shapeserve.serving.state import State
 from shapeserve.serving.store import Store
 from shapeserve.serving.team import Team
+from shapeserve.serving.trimming import Trimmer
 
 log = logging.getLogger(__name__)
 
 _LOADS_AT_ONCE = 2  # each needs a few times its model's size for a moment
-_TRIM_AFTER_BYTES = 16 << 20
 
 
 class Registry:
@@ -47,7 +45,7 @@ class Registry:
         self._settled = asyncio.Event()
         self._refreshing = asyncio.Lock()
         self._load_slots = asyncio.Semaphore(_LOADS_AT_ONCE)
-        self._trimmed_to = 0
+        self._trimmer = Trimmer()
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -141,9 +139,9 @@ class Registry:
             return rehearsal
         async with self._load_slots:
             attempt = await asyncio.to_thread(load, recipe, self.settings, like=rehearsal)
-        self._trim_soon()
+        self._trimmer.reset()
         if attempt.loaded is not None:
-            weakref.finalize(attempt.loaded.program.origin, self._trim_soon)
+            weakref.finalize(attempt.loaded.program.origin, self._trimmer.reset)
         return attempt
 
     @property
@@ -186,14 +184,4 @@ class Registry:
                 await self.refresh(patient=True)
             except Exception:
                 log.exception("could not check the models for changes")
-            if resident_memory() > self._trimmed_to + _TRIM_AFTER_BYTES:
-                await asyncio.to_thread(self._trim)
-
-    def _trim_soon(self) -> None:
-        self._trimmed_to = 0
-
-    def _trim(self) -> None:
-        if not self._trimmed_to:
-            gc.collect()
-        release_free_memory()
-        self._trimmed_to = resident_memory()
+            await self._trimmer.trim_if_grown()

@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import Hashable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import numpy as np
 
@@ -40,7 +39,7 @@ class _Job:
 
 
 class Scheduler:
-    """Lives on the event loop, and runs one batch at a time."""
+    """Runs one batch at a time: on the event loop if that is cheap, or else on a thread."""
 
     def __init__(self, loaded: Loaded, max_queue: int, meter: Meter) -> None:
         self._program = loaded.program
@@ -51,6 +50,7 @@ class Scheduler:
         self._batched_inputs = [port.name for port in inputs] if loaded.batching.enabled else []
         # A batchable graph has no loops, so its cost follows from the shapes; but not for text.
         self._cost_follows_shape = all(port.dtype.kind != "string" for port in inputs)
+        self._lock = meter.lock  # for the queue too; the model's versions share the meter
         self._waiting: dict[_Job, None] = {}
         self._running: tuple[list[_Job], RunControl] | None = None
         self._busy = False
@@ -66,11 +66,12 @@ class Scheduler:
         self.check_room()
         job = _Job(feeds, outputs)
         self._classify(job)
-        self._waiting[job] = None
-        self._meter.queued(1)
-        if not self._busy:
-            self._busy = True
-            job.future.get_loop().call_soon(self._dispatch)
+        with self._lock:
+            self._waiting[job] = None
+            self._meter.queued(1)
+            if not self._busy:
+                self._busy = True
+                job.future.get_loop().call_soon(self._dispatch)
         try:
             return await job.future
         except asyncio.CancelledError:
@@ -92,33 +93,57 @@ class Scheduler:
             job.size = sum([array.nbytes for array in arrays])
 
     def _drop(self, job: _Job) -> None:
-        if job in self._waiting:
-            del self._waiting[job]
-            self._meter.queued(-1)
-        elif self._running and all(other.future.done() for other in self._running[0]):
-            self._running[1].stop()
+        with self._lock:
+            if job in self._waiting:
+                del self._waiting[job]
+                self._meter.queued(-1)
+            elif self._running and all(other.future.done() for other in self._running[0]):
+                self._running[1].stop()
 
     def _dispatch(self) -> None:
-        if not self._waiting:
-            self._busy = False
+        if (batch := self._take_batch()) is None:
             return
-        batch = self._take_batch()
-        rows = sum([job.rows for job in batch])
-        now = time.perf_counter()
-        self._meter.started(rows, [now - job.queued_at for job in batch])
-        loop = batch[0].future.get_loop()
+        loop, rows = batch[0].future.get_loop(), sum([job.rows for job in batch])
         if self._run_seconds.get((batch[0].key, rows.bit_length()), 1) < _INLINE_SECONDS:
-            self._deliver(batch, rows, *self._execute(batch, None))
+            self._deliver(batch, *self._execute(batch, None))
             if self._waiting:
                 loop.call_soon(self._dispatch)
             else:
                 self._busy = False
         else:
-            self._running = batch, RunControl()
-            done = loop.run_in_executor(_threads, self._execute, *self._running)
-            done.add_done_callback(partial(self._finish, batch, rows))
+            _threads.submit(self._work, loop, batch)
 
-    def _take_batch(self) -> list[_Job]:
+    def _work(self, loop: asyncio.AbstractEventLoop, batch: list[_Job] | None) -> None:
+        """Takes its next batch itself: under a flood, one turn of the loop outlasts many runs."""
+        while batch is not None:
+            control = RunControl()
+            with self._lock:
+                self._running = batch, control
+            if all(job.future.done() for job in batch):  # they left while it was handed over
+                control.stop()
+            outcomes, seconds = self._execute(batch, control)
+            self._running = None
+            loop.call_soon_threadsafe(self._deliver, batch, outcomes, seconds)
+            if seconds < _INLINE_SECONDS and batch[0].key is not None:
+                loop.call_soon_threadsafe(self._dispatch)
+                return
+            batch = self._take_batch()
+
+    def _take_batch(self) -> list[_Job] | None:
+        with self._lock:
+            if not self._waiting:
+                self._busy = False
+                return None
+            batch = self._oldest_that_fit()
+            for job in batch:
+                del self._waiting[job]
+            now = time.perf_counter()
+            self._meter.started(
+                sum([job.rows for job in batch]), [now - job.queued_at for job in batch]
+            )
+        return batch
+
+    def _oldest_that_fit(self) -> list[_Job]:
         waiting = iter(self._waiting)
         first = next(waiting)
         batch = [first]
@@ -132,22 +157,9 @@ class Scheduler:
                 if job.key == first.key and job.rows <= room:
                     batch.append(job)
                     room -= job.rows
-        for job in batch:
-            del self._waiting[job]
-        self._meter.queued(-len(batch))
         return batch
 
-    def _finish(
-        self, batch: list[_Job], rows: int, done: "asyncio.Future[tuple[list[Outcome], float]]"
-    ) -> None:
-        self._running = None
-        # Start the next run before the replies are encoded, so that the two overlap.
-        self._dispatch()
-        self._deliver(batch, rows, *done.result())
-
-    def _deliver(
-        self, batch: list[_Job], rows: int, outcomes: list[Outcome], seconds: float
-    ) -> None:
+    def _deliver(self, batch: list[_Job], outcomes: list[Outcome], seconds: float) -> None:
         failed = False
         for job, outcome in zip(batch, outcomes, strict=True):
             failed |= isinstance(outcome, Exception)
@@ -157,7 +169,7 @@ class Scheduler:
                 job.future.set_exception(outcome)
             else:
                 job.future.set_result(outcome)
-        key = batch[0].key
+        key, rows = batch[0].key, sum([job.rows for job in batch])
         if key is not None and not failed:
             if len(self._run_seconds) > _MAX_COSTS or len(self._row_seconds) > _MAX_COSTS:
                 self._run_seconds.clear()
