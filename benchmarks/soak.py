@@ -132,9 +132,12 @@ def overload(folder: Path) -> str:
         full = drive(server.url, request, 32, 4)
         before = sum(server.memory_mb())
         with ThreadPoolExecutor() as pool:
-            flood = pool.submit(drive, server.url, request, 320, 8)
+            flood = pool.submit(drive, server.url, request, 320, 10)
             time.sleep(2)
-            probes = [timed(lambda: http.post("/predict", content=request.body)) for _ in range(20)]
+            probes = []
+            for _ in range(20):
+                time.sleep(0.1)  # right after an answer, the queue has room
+                probes.append(timed(lambda: http.post("/predict", content=request.body)))
             during, over = sum(server.memory_mb()), flood.result()
         after, ms = timed(lambda: http.post("/predict", content=request.body))
     refusals = [ms for reply, ms in probes if reply.status_code == 503]

@@ -58,7 +58,9 @@ def measure(
     np.testing.assert_allclose(answer, expected, atol=1e-4 * np.abs(expected).max())
     drive(server.url, request, 2, 1)
     alone = drive(server.url, request, 1, max(1, seconds // 2))
-    loaded = drive(server.url, request, CONNECTIONS, seconds)
+    # A slow server needs time for several rounds, or most of its work would go uncounted.
+    rounds = round(5 * CONNECTIONS * alone["median_ms"] / 1000)
+    loaded = drive(server.url, request, CONNECTIONS, max(seconds, rounds))
     if any(run["refused"] or run["broken"] for run in (alone, loaded)):
         raise RuntimeError(f"requests failed: {alone}, {loaded}")
     return loaded["per_second"], alone["median_ms"]

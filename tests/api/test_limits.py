@@ -58,6 +58,10 @@ def test_each_limit_names_its_flag(server, body, flag):
     assert output(server.predict("m", [1])) == 1
 
 
+def test_filled_text_counts_by_its_length(zoo):
+    refusal(zoo.predict("string", {"shape": [1000], "fill": "a" * MIB}), 413, "too_large")
+
+
 @pytest.mark.parametrize("shape", [[MIB], [10**9, 0]])
 def test_outputs_are_limited_too(server, shape):
     reply = server.predict("grow", shape)

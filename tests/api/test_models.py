@@ -93,6 +93,8 @@ def test_resize_pins_bounds_and_reopens(serve, tmp_path):
 
     refusal(server.resize("add", {"a": [1, 4], "b": [2, 4]}), 400, "shape_mismatch")
     refusal(server.resize("add", {"a": ["x", 4]}), 400, "invalid_spec")
+    unreadable = '{"inputs": {"a": {"shape": [-1, 4], "dim_names": ["\\ud800", null]}}}'
+    refusal(server.post("/models/add/resize", content=unreadable), 400, "invalid_spec")
     refusal(server.resize("add", {"a": [10**9, 4]}), 413, "too_large")
     refusal(server.resize("nope", {"a": [1, 4]}), 404, "not_found")
     assert server.info("add") | {"persistent": True} == ranged

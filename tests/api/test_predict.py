@@ -195,6 +195,8 @@ def test_a_shape_error_has_its_facts_as_fields(zoo):
         ("POST", "/predict?outputs=score", SAMPLE, 400, "unknown_tensor", "mean 'scores'"),
         ("POST", "/models/broken/predict", '{"inputs": 1}', 503, "not_ready", "not an ONNX"),
         ("GET", "/predict", "", 405, "method_not_allowed", "use POST"),
+        ("POST", "/models/add", "", 405, "method_not_allowed", "use GET, PUT, DELETE"),
+        ("POST", "/predict?verison=2", SAMPLE, 400, "invalid_request", "mean 'version'"),
         ("GET", "/nowhere", "", 404, "not_found", "no route"),
     ],
 )

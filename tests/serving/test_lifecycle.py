@@ -76,6 +76,14 @@ def test_the_users_files_are_unloaded_but_never_deleted(server, folder):
     assert (folder / "mine.onnx").read_bytes() == scale(1)
 
 
+def test_a_deleted_upload_does_not_come_back_with_the_users_file(server):
+    version = server.upload("mine", scale(2)).json()["version"]
+    server.delete("/models/mine/versions/1")
+
+    assert server.delete(f"/models/mine/versions/{version}").json()["state"] == "unloaded"
+    assert server.post("/models/mine/load").json()["versions"] == ["1"]
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [(b"", "empty"), (scale(9)[:50], "cut short"), (naming_external_data("lock"), "external data")],

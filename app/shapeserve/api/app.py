@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
+from starlette.routing import Match
 from starlette.types import Message, Receive, Scope, Send
 
 from shapeserve import __version__
@@ -107,7 +108,13 @@ async def _handle(request: Request, error: Exception) -> Response:
     if error.status_code != MethodNotAllowed.status:
         unknown = NotFound(f"there is no route {path}", hint="the routes are listed at /docs")
         return respond(_failure(exchange, unknown))
-    allowed = (error.headers or {}).get("Allow", "")
+    # The router reports only the first route of that path.
+    allowed = ", ".join(
+        method
+        for method in ("GET", "POST", "PUT", "DELETE")
+        for route in request.app.routes
+        if route.matches({**request.scope, "method": method})[0] is Match.FULL
+    )
     refusal = MethodNotAllowed(f"{path} does not take {request.method}", hint=f"use {allowed}")
     reply = _failure(exchange, refusal)
     reply.headers.append((b"allow", allowed.encode()))

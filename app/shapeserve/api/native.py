@@ -1,5 +1,6 @@
 """`POST /predict`: JSON, `.npy` or `.npz` in; JSON or `.npz` out."""
 
+from difflib import get_close_matches
 from typing import Any
 from urllib.parse import parse_qs
 
@@ -15,6 +16,7 @@ from shapeserve.wire.limits import Limits
 from shapeserve.wire.numpy_files import NUMPY_MAGIC, decode_numpy, write_npz
 
 NPZ = "application/x-npz"
+_QUERY_KEYS = ("model", "version", "outputs")
 
 
 class NativeCall:
@@ -35,6 +37,11 @@ class NativeCall:
         self._inputs: Any = body
         if query := exchange.scope["query_string"]:
             given = parse_qs(query.decode("latin-1"))
+            for key in given.keys() - set(_QUERY_KEYS):
+                # Others may be meant for a proxy, but a misspelt version must not be ignored.
+                if close := get_close_matches(key[:20], _QUERY_KEYS, 1, cutoff=0.8):
+                    hint = f"did you mean {close[0]!r}?"
+                    raise InvalidRequest(f"unknown query parameter {quote(key)}", hint=hint)
             for name in given.get("model", ()):
                 self._choose(name, None)
             for number in given.get("version", ()):

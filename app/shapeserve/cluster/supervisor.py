@@ -1,6 +1,5 @@
 """Own the port, keep the workers alive, and drain them on a signal. Runs no model itself."""
 
-import gc
 import logging
 import resource
 import signal
@@ -68,7 +67,6 @@ class Supervisor:
         )
         _allow_many_connections()
         tune_allocator()
-        gc.freeze()  # or each worker's collector would touch, and so copy, the shared pages
         signals, wakeup = socket.socketpair()
         with signals, wakeup, self._listener:
             wakeup.setblocking(False)

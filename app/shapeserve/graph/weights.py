@@ -74,17 +74,20 @@ def read_weights(model: onnx.ModelProto) -> dict[str, Array]:
 def write_weights(model: onnx.ModelProto, weights: Mapping[str, Array]) -> None:
     """Replace some weights in place; if any is unknown or does not fit, replace none."""
     tensors = weight_tensors(model) if weights else {}
+    fitted = {}
     for name, array in weights.items():
         if name not in tensors:
             hint = suggest(name, tensors, "weights")
             raise UnknownTensor(f"unknown weight {quote(name)}", hint=hint, tensor=name[:200])
-        _check_fit(name, array, tensors[name])
-    for name, array in weights.items():
+        fitted[name] = _fit(name, array, tensors[name])
+    for name, array in fitted.items():
         tensors[name].CopyFrom(numpy_helper.from_array(array, tensors[name].name))
 
 
-def _check_fit(name: str, array: Array, tensor: TensorProto) -> None:
+def _fit(name: str, array: Array, tensor: TensorProto) -> Array:
     dtype = parse_dtype(onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type))
+    if dtype.narrow and array.dtype == "float32":  # as an `.npz` has to hold it
+        array = array.astype(dtype.numpy)
     if array.dtype != dtype.numpy:
         raise DtypeMismatch(
             f"weight {name!r}: expected {dtype}, got {array.dtype}",
@@ -99,3 +102,4 @@ def _check_fit(name: str, array: Array, tensor: TensorProto) -> None:
             expected=str(list(tensor.dims)),
             got=list(array.shape),
         )
+    return array

@@ -63,7 +63,10 @@ class Outputs:
             try:
                 self._predictor.output_ports(wanted.with_shapes(trial))
             except ShapeMismatch as error:
-                failures.append(error)
+                tried = ", ".join(f"{name!r} as {trial[name]}" for name in dict(sizes.keys()))
+                failures.append(
+                    ShapeMismatch(f"{error} (when tried with {tried})", **error.details)
+                )
             else:
                 return
         if failures:

@@ -166,11 +166,13 @@ class Changes:
             if number is None or len(entry.plan.versions) == 1:
                 draft.forget = not entry.plan.found.versions
                 draft.update(unloaded=True)
-            elif number in record.uploads:
+                if number is not None:
+                    draft.update(withdrawn=[])  # so that there is something left to load
+            elif number not in record.uploads:
+                draft.update(withdrawn=[*record.withdrawn, number])
+            if number is not None and number in record.uploads:
                 uploads, resizes = (_without(d, number) for d in (record.uploads, record.resizes))
                 draft.update(uploads=uploads, resizes=resizes)
-            else:
-                draft.update(withdrawn=[*record.withdrawn, number])
 
         await self._change(id, f"delete version {version}" if version else "delete", edit)
 

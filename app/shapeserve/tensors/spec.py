@@ -21,6 +21,8 @@ from shapeserve.tensors.shapes import Dim, Shape, ShapeLike, read_size
 from shapeserve.tensors.signature import Port
 from shapeserve.tensors.tensor import Tensor
 
+_MAX_NAME = 4096  # measuring a name also refuses one that is not valid Unicode
+
 
 class _Unset(str):
     """Marks a default, because a resize treats a dtype left unset as "keep the model's"."""
@@ -45,7 +47,7 @@ class InputSpec(BaseModel):
     name: str | None = None
     stop_gradient: StrictBool = False
     shape_range: tuple[tuple[int, int], ...] | None = None
-    dim_names: tuple[str | None, ...] | None = None
+    dim_names: tuple[Annotated[str, Field(max_length=_MAX_NAME)] | None, ...] | None = None
 
     def __init__(
         self,

@@ -107,7 +107,10 @@ def decode_tensor(value: Any, port: Port, limits: Limits) -> Array:
         filler = _read_data(value["fill"], dtype, port.name, limits)
         if shape is None or filler.ndim:
             raise InvalidRequest(f"input {port.name!r}: 'fill' is one value, and needs a 'shape'")
-        return np.full(shape, cast(filler, port.dtype, port.name), port.dtype.numpy)
+        if port.dtype.kind == "string":
+            limits.check_tensor(port.name, [*shape, len(filler.item()) // 8 + 1], port.dtype)
+        # A view takes no memory until the request has been checked and has its turn.
+        return np.broadcast_to(cast(filler, port.dtype, port.name), shape)
     array = _read_data(value["data"], dtype, port.name, limits)
     array = _restore_empty_axes(array, port) if shape is None else _reshape(array, shape, port.name)
     return array if dtype is port.dtype else cast(array, port.dtype, port.name)
