@@ -3,6 +3,7 @@ import onnx
 import pytest
 
 from shapeserve import Model, errors
+from tests.support import scikit
 from tests.support.graphs import STATIC_CNN, floats, graph, oracle
 
 
@@ -81,6 +82,24 @@ def test_a_larger_exported_batch_is_repaired_or_refused():
     with pytest.raises(errors.ShapeMismatch, match="Reshape node 'fold' fixes the batch at 2"):
         mixed.resize({"x": [1, 4]})
     np.testing.assert_array_equal(apart.resize({"x": [1, 4]}).run({"x": x[1:]})["y"], expected[1:])
+
+
+def test_a_static_classifier_keeps_its_rank_and_its_labels(tmp_path):
+    expected = Model().build(scikit.forest()).predict(scikit.ROWS)[1]
+
+    model = Model().build(scikit.forest(rows=1)).resize({"x": [30, 4]}).export(tmp_path / "out")
+
+    assert model.output_specs[1].shape == (30, 3)
+    again = Model().build(tmp_path / "out").predict(scikit.ROWS)[1]
+    np.testing.assert_array_equal(again, expected)
+    assert again.labels == expected.labels
+
+
+def test_outputs_of_unknown_length_are_joined():
+    model = Model().build(static("found = NonZero(x) y = Transpose(found)")).resize({"x": [2, 4]})
+
+    assert model.output_specs[0].shape == (-1, 2)
+    assert model.run({"x": [[0, 1, 0, 0], [0, 0, 0, 1]]})["y"].tolist() == [[0, 1], [0, 3]]
 
 
 def test_a_loop_takes_an_empty_batch_and_the_file_s_shape_comes_back():

@@ -35,7 +35,7 @@ def test_steps_in_train_mode_learn_and_eval_mode_uses_the_result(model, tmp_path
     assert model.get_output_tensor_names() == ["loss", "y"]
     assert losses[-1] < 0.7 * losses[0]
 
-    [after] = model.set_train_mode(False).predict(X)
+    [after] = model.set_train_mode(False).predict(X.tolist())
     np.testing.assert_allclose(after, X @ weight(model), atol=1e-5)
     assert not np.allclose(after, before)
     model.export(tmp_path / "out.onnx")

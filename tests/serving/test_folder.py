@@ -152,5 +152,8 @@ def test_a_changed_file_wins_over_stored_changes_which_are_kept_aside(live):
     eventually(lambda: factor(server, "wins") == 4)
     assert "set aside" in server.info("wins")["notices"][0]
 
+    (folder / "wins.onnx").unlink()
+    assert "'wins' is gone" in eventually(lambda: server.get("/models").json().get("notices"))[0]
+
     folder_of(folder, wins=scale(2))
     eventually(lambda: factor(server, "wins") == 3)

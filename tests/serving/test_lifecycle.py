@@ -72,7 +72,8 @@ def test_the_users_files_are_unloaded_but_never_deleted(server, folder):
 
     assert server.delete("/models/numbered/versions/2").json()["versions"] == ["1"]
     assert factors(server, "numbered") == {1}
-    assert server.post("/models/numbered/load").json()["version"] == "2"
+    server.post("/models/numbered/unload")
+    assert [server.post("/models/numbered/load").json()["version"] for _ in "ab"] == ["1", "2"]
     assert (folder / "mine.onnx").read_bytes() == scale(1)
 
 

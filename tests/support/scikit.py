@@ -18,14 +18,14 @@ ROWS = floats(30, 4)
 _CLASSES = np.array(["ash", "elm", "oak"])[ROWS[:, :3].argmax(axis=1)]
 
 
-def _export(estimator):
-    types = [("x", FloatTensorType([None, 4]))]
+def _export(estimator, rows=None):
+    types = [("x", FloatTensorType([rows, 4]))]
     return to_onnx(estimator.fit(ROWS, _CLASSES), initial_types=types).SerializeToString()
 
 
 @cache
-def forest():
-    return _export(RandomForestClassifier(5, random_state=0))
+def forest(rows=None):
+    return _export(RandomForestClassifier(5, random_state=0), rows)
 
 
 @cache

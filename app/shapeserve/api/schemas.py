@@ -152,6 +152,7 @@ class ModelInfo(Schema):
 
 class ModelList(Schema):
     models: list[ModelInfo]
+    notices: list[str] | None = None
 
 
 class Deleted(Schema):

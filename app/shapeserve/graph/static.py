@@ -88,16 +88,34 @@ def loop_over_rows(
             helper.make_node("Loop", [rows, _constant(graph, "/go", True)], stacked, body=body),
         ]
     )
-    for made, name in zip(stacked, row_outputs, strict=True):
-        if made != name and opset >= 13:
-            graph.node.append(helper.make_node("Squeeze", [made, _ROW + "/one"], [name]))
-        elif made != name:
-            graph.node.append(helper.make_node("Squeeze", [made], [name], axes=[1]))
+    for made, (name, shape) in zip(stacked, row_outputs.items(), strict=True):
+        if made != name:
+            graph.node.extend(_joining(graph, made, name, shape, opset))
 
 
 def keeps_row_axis(row_output: Shape) -> bool:
-    """Outputs that kept their axis of one are joined along it; others gain a batch axis."""
-    return bool(row_output.dims) and row_output[0] == 1
+    """Outputs whose first axis may be the row's are joined along it; others gain a batch axis."""
+    return bool(row_output.dims) and row_output[0] in (1, -1)
+
+
+def _joining(
+    graph: onnx.GraphProto, stacked: str, name: str, row: Shape, opset: int
+) -> list[onnx.NodeProto]:
+    """Nodes that merge the loop's axis with the first axis of each row's output."""
+    if row[0] == 1 and opset >= 13:
+        return [helper.make_node("Squeeze", [stacked, _ROW + "/one"], [name])]
+    if row[0] == 1:
+        return [helper.make_node("Squeeze", [stacked], [name], axes=[1])]
+    sizes, rest, target = (f"{stacked}/{step}" for step in ("sizes", "rest", "target"))
+    later = _constant(graph, f"/later {name}", np.arange(2, len(row) + 1))
+    return [
+        helper.make_node("Shape", [stacked], [sizes]),
+        helper.make_node("Gather", [sizes, later], [rest]),
+        helper.make_node(
+            "Concat", [_constant(graph, f"/any {name}", [-1]), rest], [target], axis=0
+        ),
+        helper.make_node("Reshape", [stacked, target], [name]),
+    ]
 
 
 def _rename(body: onnx.GraphProto, names: Mapping[str, str]) -> None:

@@ -57,7 +57,10 @@ def as_feeds(inputs: object, signature: Signature) -> dict[str, Any]:
 
 def _is_one_item_per_input(items: Sequence[object], signature: Signature) -> bool:
     """Plain nested lists for a model of one input are that input's data."""
-    return len(signature.main_inputs) != 1 or all(hasattr(item, "__array__") for item in items)
+    required = [port for port in signature.main_inputs if not port.optional]
+    return len(required or signature.main_inputs) != 1 or all(
+        hasattr(item, "__array__") for item in items
+    )
 
 
 def as_specs(inputs: Resizable, dims: Sequence[Dims] | None = None) -> list[InputSpec]:
@@ -92,4 +95,4 @@ def as_weights(weights: Weights) -> dict[str, Array]:
         raise InvalidRequest(f"weights are a list of tensors or a dict, got {quote(weights)}")
     if not named:
         raise InvalidRequest("no weights were given")
-    return {name: np.array(Tensor(data, name)) for name, data in named.items()}
+    return {str(name): np.array(Tensor(data, str(name))) for name, data in named.items()}

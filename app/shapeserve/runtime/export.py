@@ -18,7 +18,6 @@ from shapeserve.graph.signature import read_signature
 from shapeserve.graph.weights import embed_external_data
 from shapeserve.runtime.batching import feeds_that_run, run_all
 from shapeserve.runtime.program import Program
-from shapeserve.runtime.variants import Edit
 from shapeserve.tensors.shapes import Shape
 from shapeserve.tensors.signature import Port, Signature
 
@@ -29,11 +28,14 @@ _NO_QUANTISATION, _WEIGHTS_ONLY, _KEEP_QUANTISATION = range(3)
 def export_program(
     program: Program, quantization_type: int = 0, outputs: Sequence[str] | None = None
 ) -> onnx.ModelProto:
-    # The file's own graph still has its ZipMap, which other programs expect.
-    unedited = program.variant.edit == Edit()
-    file = program.origin.file.read() if unedited else program.graph()
-    if outputs and program.variant.method == "row_by_row":
+    origin, variant = program.origin, program.variant
+    if variant.method != "row_by_row":
+        # From the file's own graph, which still has the ZipMap that other programs expect.
+        file = variant.apply(origin.file.read(), origin.exported)
+    elif outputs:
         raise InvalidRequest("a model that runs row by row cannot be cut; undo its resize first")
+    else:
+        file = program.graph()
     return finish_export(file, program.signature, quantization_type, outputs)
 
 

@@ -115,7 +115,7 @@ class Model:
         """Arrays in and arrays out, by name. Never trains, and touches none of the tensors."""
         if not isinstance(feeds, Mapping):
             raise InvalidRequest(f"run takes a dict of arrays by name, got {type(feeds).__name__}")
-        names = [outputs] if isinstance(outputs, str) else outputs
+        names = None if outputs is None else [outputs] if isinstance(outputs, str) else [*outputs]
         return self._built.infer(as_feeds(feeds, self._signature), names)
 
     def predict(self, inputs: object = None) -> list[Tensor]:
@@ -151,7 +151,8 @@ class Model:
         """The output specs for these input shapes, and these inputs' values, without running."""
         program = self._built.program
         data = as_feeds(values or {}, program.signature)
-        ports = program.infer_shapes(as_specs(inputs or {}), data)
+        specs = self._built.without_label(as_specs({} if inputs is None else inputs))
+        ports = program.infer_shapes(specs, data)
         return {port.name: spec_of(port) for port in ports}
 
     def get_feature_maps(self) -> list[Tensor]:
@@ -179,6 +180,8 @@ class Model:
         A model that was decrypted is encrypted again with its key, unless `enc_mode` is None.
         """
         session = self._built
+        if not isinstance(file_name, str | os.PathLike) or not Path(file_name).name:
+            raise InvalidRequest(f"export takes the path of a file, got {quote(file_name)}")
         opened_with = session.program.origin.cipher
         own_key = opened_with.key if opened_with else None
         key = own_key if enc_key is None else key_bytes(enc_key)

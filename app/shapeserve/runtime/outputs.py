@@ -73,6 +73,15 @@ class Outputs:
             raise failures[0]
 
 
+def one_output_row_each(signature: Signature, batch: Dim) -> Signature:
+    """A repair has shown this, even where it could not be derived."""
+    outputs = [
+        replace(port, shape=Shape([batch, *port.shape.dims[1:]])) if port.shape.dims else port
+        for port in signature.outputs.values()
+    ]
+    return Signature(signature.inputs.values(), outputs)
+
+
 def _with_batch(port: Port, batch: Dim, rows: int) -> Port:
     if port.kind != "tensor" or port.optional:
         raise ShapeMismatch(f"output {port.name!r} is not a plain tensor, so it has no batch axis")
@@ -80,6 +89,8 @@ def _with_batch(port: Port, batch: Dim, rows: int) -> Port:
         raise ShapeMismatch(f"output {port.name!r} does not start with the exported batch, {rows}")
     if port.shape.dims is None:
         return port
+    if port.shape.dims and port.shape[0] < 0:  # each row may give any number
+        return replace(port, shape=Shape([None, *port.shape.dims[1:]]))
     keeps_axis = rows > 1 or keeps_row_axis(port.shape)
     row = port.shape.dims[1:] if keeps_axis else port.shape.dims
     return replace(port, shape=Shape([batch, *row]))

@@ -1,7 +1,8 @@
 """A loaded graph under one signature. Immutable, so threads share it and a resize swaps it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 
 from shapeserve.engine import Engine, RunControl
 from shapeserve.errors import ShapeMismatch
@@ -13,7 +14,7 @@ from shapeserve.graph.signature import read_signature
 from shapeserve.host import usable_cores
 from shapeserve.runtime.batching import Verdict, judge_batching, prove_rows_independent
 from shapeserve.runtime.context import Context
-from shapeserve.runtime.outputs import Outputs
+from shapeserve.runtime.outputs import Outputs, one_output_row_each
 from shapeserve.runtime.variants import Edit, Variant, Workshop
 from shapeserve.tensors.dtypes import Array
 from shapeserve.tensors.resizing import resize_inputs
@@ -94,14 +95,16 @@ class Program:
         unchanged = wanted.inputs == origin.exported.inputs
         signature = origin.outputs.as_exported if unchanged else origin.outputs.complete(wanted)
         edit = Edit.between(origin.exported, wanted)
+        variant, engine = self.variant, self.engine
         # A loop is built again, because its graph states the shapes of one row's outputs.
-        if edit == self.variant.edit and self.variant.method != "row_by_row":
-            return replace(self, signature=signature)
-        workshop = Workshop(origin.exported, origin.read, lambda f: start_engine(f, origin.context))
-        one_row = origin.outputs.for_one_row(wanted, edit)
-        return Program(
-            origin, signature, *workshop.build(edit, one_row, (self.variant, self.engine))
-        )
+        if edit != variant.edit or variant.method == "row_by_row":
+            start = partial(start_engine, context=origin.context)
+            one_row = origin.outputs.for_one_row(wanted, edit)
+            workshop = Workshop(origin.exported, origin.read, start)
+            variant, engine = workshop.build(edit, one_row, (variant, engine))
+        if edit.batched and variant.method == "repaired":
+            signature = one_output_row_each(signature, wanted.dim(edit.batched[0], 0))
+        return Program(origin, signature, variant, engine)
 
     def with_weights(self, weights: Mapping[str, Array]) -> "Program":
         """A new engine, since swapping weights inside one would slow every run."""

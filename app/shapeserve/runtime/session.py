@@ -96,13 +96,16 @@ class Session:
         self._update_signature()
 
     def resize(self, specs: Sequence[InputSpec]) -> None:
-        """The label follows the batch by itself, so a spec for it is let by."""
-        if self._label is not None:
-            if len(specs) == len(self.signature.main_inputs) and specs[-1].name is None:
-                specs = specs[:-1]
-            specs = [spec for spec in specs if spec.name != self._label.name]
-        self._program, self._promised = self.current().resized(specs), {}
+        self._program, self._promised = self.current().resized(self.without_label(specs)), {}
         self._update_signature()
+
+    def without_label(self, specs: Sequence[InputSpec]) -> Sequence[InputSpec]:
+        """The label follows the batch by itself, so a spec for it is let by."""
+        if self._label is None:
+            return specs
+        if len(specs) == len(self.signature.main_inputs) and specs[-1].name is None:
+            return specs[:-1]
+        return [spec for spec in specs if spec.name != self._label.name]
 
     def refine_input(self, name: str, shape: Shape) -> None:
         self._program = self._program.resized([InputSpec(shape, name=name)])

@@ -25,6 +25,10 @@ Method = Literal["dynamic", "repaired", "row_by_row"]
 
 _VERIFIED_PARTS = 3
 _BATCH = "shapeserve/batch"
+_UNVERIFIED = (
+    "the graph runs at the new sizes, but any size that the exporter folded into a constant "
+    "stays as it was"
+)
 
 
 @dataclass(frozen=True)
@@ -95,14 +99,15 @@ class Workshop:
         """`one_row` is the wanted signature with each opened batch as it was exported."""
         unbatched = Variant(Edit(edit.shapes))
         if edit.shapes:
-            reason = "the graph was given the new input shapes"
-            unbatched = replace(unbatched, method="repaired", reason=reason)
+            unbatched = replace(unbatched, method="repaired", reason=_UNVERIFIED)
         reference = (
             current[1] if current[0].edit == unbatched.edit else self._try(unbatched, one_row)
         )
         if not edit.batched:
             return unbatched, reference
-        repaired = Variant(edit, "repaired", "the graph takes any batch, verified on distinct rows")
+        caveat = f"; {_UNVERIFIED}" if edit.shapes else ""
+        reason = f"the graph takes any batch, verified on distinct rows{caveat}"
+        repaired = Variant(edit, "repaired", reason)
         try:
             return repaired, self._verified(repaired, reference, one_row)
         except (RowsMayMix, InferenceFailed, InvalidModel) as error:
@@ -116,7 +121,7 @@ class Workshop:
                     node=node.name,
                 ) from error
             outputs = {port.name: port.shape for port in one_row.outputs.values()}
-            reason = f"the graph could not be shown to take a batch: {error}"
+            reason = f"the graph could not be shown to take a batch: {error}{caveat}"
             looped = Variant(edit, "row_by_row", reason, outputs)
         return looped, self._engine(looped)
 

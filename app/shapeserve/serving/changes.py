@@ -145,7 +145,9 @@ class Changes:
     async def load(self, id: str) -> None:
         async def edit(draft: Draft) -> None:
             draft.must_load = self._registry.entry(id).failure is not None
-            draft.update(unloaded=False, withdrawn=[])
+            if not (draft.record.unloaded or draft.must_load):
+                draft.update(withdrawn=[])  # a rollback outlasts an unload, and a retry
+            draft.update(unloaded=False)
 
         await self._change(id, "load", edit)
 
@@ -166,7 +168,7 @@ class Changes:
             if number is None or len(entry.plan.versions) == 1:
                 draft.forget = not entry.plan.found.versions
                 draft.update(unloaded=True)
-                if number is not None:
+                if number in record.uploads:
                     draft.update(withdrawn=[])  # so that there is something left to load
             elif number not in record.uploads:
                 draft.update(withdrawn=[*record.withdrawn, number])

@@ -74,6 +74,15 @@ class Registry:
         states = {entry.state for entry in self.entries.values()}
         return self.has_settled and ("ready" in states or "failed" not in states)
 
+    @property
+    def notices(self) -> list[str]:
+        """About models that are gone, and so have no entry to report through."""
+        return [
+            f"the file of model {id!r} is gone, so its stored changes are set aside"
+            for id, record in self.state.models.items()
+            if id not in self.entries and record.base is not None
+        ]
+
     def entry(self, id: str | None) -> Entry:
         """With no id, the only model there is."""
         if id is not None and (entry := self.entries.get(id)) is not None:
@@ -96,8 +105,8 @@ class Registry:
         try:
             entry = self.entry(id)
             return entry.current() if version is None else await entry.version(version)
-        except NotFound:
-            # Another worker or server may have stored it a moment ago.
+        except (NotFound, NotReady):
+            # Another worker or server may have stored it, or deleted it, a moment ago.
             if not self.is_running or not self._state_has_moved():
                 raise
         await self.refresh()
@@ -112,7 +121,8 @@ class Registry:
             plans, stale = await asyncio.to_thread(self._survey, patient, attempts)
             for id in self.entries.keys() - plans.keys():
                 self.entries[id].stop_loading()
-                log.log(self._log_level, "model %r is gone", id)
+                aside = "; its stored changes are set aside" if id in self.state.models else ""
+                log.log(self._log_level, "model %r is gone%s", id, aside)
             self.entries = {id: self.entries.get(id) or self._new(p) for id, p in plans.items()}
             for id, plan in plans.items():
                 is_its = prepared is not None and prepared.recipe == plan.versions[plan.newest]

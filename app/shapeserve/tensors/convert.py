@@ -200,7 +200,7 @@ def _refuse(tensor: str, index: list[int], item: object, dtype: DType) -> NoRetu
         wanted += f" from {low} to {high}"
         if isinstance(item, float) and EXACT_IN_FLOAT64 <= abs(item) <= high:
             wanted += ", written without a point or exponent from 2**53 on"
-    elif dtype.kind == "float" and not isinstance(item, bool | str | dict):
+    elif dtype.kind == "float" and not isinstance(item, bool | str | bytes | dict):
         wanted += " within its range"
     elif dtype.kind == "string" and isinstance(item, str | bytes):
         wanted += " in valid UTF-8"

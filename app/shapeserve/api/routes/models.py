@@ -19,7 +19,10 @@ router = APIRouter(prefix="/models", tags=["Models"])
 
 @router.get("", **AS_USER)
 async def list_models(server: Server) -> ModelList:
-    return ModelList(models=[ModelInfo.of(entry) for entry in server.registry.entries.values()])
+    listed = ModelList(models=[ModelInfo.of(entry) for entry in server.registry.entries.values()])
+    if notices := server.registry.notices:
+        listed.notices = notices
+    return listed
 
 
 @router.get("/{id}", **AS_USER)
