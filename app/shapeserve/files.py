@@ -3,8 +3,11 @@
 import fcntl
 import os
 import secrets
+import stat
 from pathlib import Path
 from typing import IO
+
+from shapeserve.errors import InvalidRequest
 
 
 def replace_file(path: Path, data: bytes, mode: int = 0o666, *, durable: bool = True) -> None:
@@ -20,6 +23,19 @@ def replace_file(path: Path, data: bytes, mode: int = 0o666, *, durable: bool = 
         draft.unlink(missing_ok=True)
     if durable:
         sync_folder(path.parent)
+
+
+def write_output(path: Path, data: bytes) -> None:
+    """Write where a user asked. A file that is there keeps its mode, and a link or pipe stays."""
+    try:
+        if not os.path.exists(path):
+            replace_file(path, data)
+        elif path.is_file():
+            replace_file(path.resolve(), data, stat.S_IMODE(path.stat().st_mode))
+        else:
+            path.write_bytes(data)
+    except OSError as error:
+        raise InvalidRequest(f"cannot write {str(path)!r}: {error.strerror}") from error
 
 
 def sync_folder(folder: Path) -> None:

@@ -64,10 +64,12 @@ def test_export_resizes_cuts_quantises_and_encrypts(tmp_path):
     options = ["--shape=x=-1,2,8,8", "--cut-at=flat", "--quantize", "--enc-key-file=key"]
     run("export", "cnn.onnx", "-o", "sealed.onnx", *options)
     run("export", "sealed.onnx", "-o", "still.onnx", "--key-file=key")
+    (tmp_path / "plain.onnx").touch(mode=0o600)
     run("export", "still.onnx", "-o", "plain.onnx", "--key-file=key", "--decrypt")
 
     with pytest.raises(errors.InvalidModel, match="encrypted"):
         Model().build("still.onnx")
+    assert (tmp_path / "plain.onnx").stat().st_mode & 0o777 == 0o600
     assert oracle("plain.onnx", {"x": floats(5, 2, 8, 8)})["flat"].shape == (5, 144)
 
 
@@ -92,6 +94,7 @@ def test_train_learns_and_is_repeatable_by_seed(tmp_path):
         (["inspect", "cnn.onnx", "--shape=x=1,2,9,9"], "Reshape node 'flatten'"),
         (["inspect", "cnn.onnx", "--shape=x=1,two"], "'two' is not a dim"),
         (["predict", "add.onnx", "missing.npy"], "cannot read 'missing.npy'"),
+        (["export", "add.onnx", "-o", "."], "Is a directory"),
         (["export", "add.onnx", "-o", "no/folder.onnx"], "cannot write"),
     ],
 )

@@ -44,6 +44,12 @@ def test_data_dependent_outputs_are_ranges(body, expected):
     assert infer(model, {"x": [3, 4]})["y"] == expected
 
 
+def test_a_scalar_is_told_from_unknown_rank():
+    model = graph("(float[N, 1] x) => (float[N] y) { y = Squeeze(x) }")
+
+    assert [infer(model, {"x": [rows, 1]})["y"] for rows in (1, 2)] == ["[]", "[2]"]
+
+
 def test_a_declared_size_that_depends_on_a_value_is_not_repeated():
     model = graph("(float[12] x, int64[2] to) => (float[3, 4] y) { y = Reshape(x, to) }")
 

@@ -96,7 +96,11 @@ def test_a_static_classifier_keeps_its_rank_and_its_labels(tmp_path):
 
 
 def test_outputs_of_unknown_length_are_joined():
-    model = Model().build(static("found = NonZero(x) y = Transpose(found)")).resize({"x": [2, 4]})
+    model = (
+        Model()
+        .build(static("found = NonZero(x) t = Transpose(found) y = Cast <to = 1> (t)"))
+        .resize({"x": [2, 4]})
+    )
 
     assert model.output_specs[0].shape == (-1, 2)
     assert model.run({"x": [[0, 1, 0, 0], [0, 0, 0, 1]]})["y"].tolist() == [[0, 1], [0, 3]]

@@ -17,7 +17,7 @@ from shapeserve.cli.options import (
     read_file,
 )
 from shapeserve.errors import InvalidRequest
-from shapeserve.files import replace_file
+from shapeserve.files import write_output
 from shapeserve.tensors.signature import Feeds, Signature
 from shapeserve.wire.compression import GZIP_MAGIC, expand
 from shapeserve.wire.json_reply import dumps, encode_outputs
@@ -37,6 +37,8 @@ def predict(
     entry: Entry = None,
 ) -> None:
     """Run a model once, with no server, and print its outputs as JSON."""
+    if out is not None and out.suffix.lower() == ".npy":
+        raise InvalidRequest("outputs have names, so write them to an .npz or a .json")
     body = read_file(input)
     program = open_program(file, key_file, entry)
     if specs := parse_shapes(shape):
@@ -51,11 +53,8 @@ def predict(
         content = dumps({"model": file.stem, "outputs": encode_outputs(results, signature)}) + b"\n"
     if out is None:
         typer.echo(content, nl=False)
-        return
-    try:
-        replace_file(out, content)
-    except OSError as error:
-        raise InvalidRequest(f"cannot write {str(out)!r}: {error.strerror}") from error
+    else:
+        write_output(out, content)
 
 
 def _decode(body: bytes, signature: Signature) -> tuple[Feeds, list[str] | None]:

@@ -7,8 +7,8 @@ from pathlib import Path
 import onnx
 
 from shapeserve.engine.large import is_too_large, move_weights_out
-from shapeserve.errors import InvalidRequest, TooLarge
-from shapeserve.files import replace_file
+from shapeserve.errors import TooLarge
+from shapeserve.files import write_output
 from shapeserve.formats.encrypted import encrypt
 from shapeserve.formats.onnx_file import Cipher
 
@@ -24,16 +24,13 @@ def to_bytes(model: onnx.ModelProto, cipher: Cipher | None) -> bytes:
 
 def write_model(model: onnx.ModelProto, path: Path, cipher: Cipher | None) -> None:
     """Takes over `model`. Past 2 GB, the weights go to `NAME.data` beside it."""
-    try:
-        if is_too_large(model):
-            data = path.with_name(f"{path.name}.data")
-            # An earlier export must stay whole until the new graph replaces it.
-            if os.path.lexists(data):
-                data = path.with_name(f"{path.name}.{secrets.token_hex(4)}.data")
-            replace_file(data, _sealed(move_weights_out(model, data.name), cipher))
-        replace_file(path, to_bytes(model, cipher))
-    except OSError as error:
-        raise InvalidRequest(f"cannot write {str(path)!r}: {error.strerror}") from error
+    if is_too_large(model):
+        data = path.parent / f"{path.name}.data"
+        # An earlier export must stay whole until the new graph replaces it.
+        if os.path.lexists(data):
+            data = path.parent / f"{path.name}.{secrets.token_hex(4)}.data"
+        write_output(data, _sealed(move_weights_out(model, data.name), cipher))
+    write_output(path, to_bytes(model, cipher))
 
 
 def _sealed(data: bytes, cipher: Cipher | None) -> bytes:

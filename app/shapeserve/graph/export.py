@@ -70,7 +70,9 @@ def quantise_weights(model: onnx.ModelProto) -> None:
             if tensor.data_type in (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE):
                 weight = numpy_helper.to_array(tensor)
                 is_matrix = sum(size > 1 for size in weight.shape) > 1
-                if is_matrix and weight.size >= _LEAST_QUANTISED and np.isfinite(weight).all():
+                # Masks hold infinities, or numbers so large that a rounded scale would overflow.
+                is_tame = (np.abs(weight) < np.finfo(weight.dtype).max / 2).all()
+                if is_matrix and weight.size >= _LEAST_QUANTISED and is_tame:
                     restored[name] = _restoring_nodes(graph, name, weight, tensor.data_type)
         drop_inputs(graph, restored)
         for at in reversed(range(len(graph.initializer))):

@@ -180,7 +180,7 @@ class Model:
         A model that was decrypted is encrypted again with its key, unless `enc_mode` is None.
         """
         session = self._built
-        if not isinstance(file_name, str | os.PathLike) or not Path(file_name).name:
+        if not isinstance(file_name, str | os.PathLike):
             raise InvalidRequest(f"export takes the path of a file, got {quote(file_name)}")
         opened_with = session.program.origin.cipher
         own_key = opened_with.key if opened_with else None

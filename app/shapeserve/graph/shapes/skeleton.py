@@ -11,7 +11,12 @@ from shapeserve.engine import Engine
 from shapeserve.graph.edits import drop_inputs, set_input_shapes
 from shapeserve.graph.shapes.quirks import follow_kernels
 from shapeserve.graph.signature import read_shape
-from shapeserve.graph.traverse import copy_model, in_dependency_order, integer_constants
+from shapeserve.graph.traverse import (
+    copy_model,
+    in_dependency_order,
+    integer_constants,
+    require_standard_opset,
+)
 from shapeserve.tensors.dtypes import Array
 from shapeserve.tensors.shapes import Shape
 
@@ -20,6 +25,7 @@ _KEPT_ELEMENTS = 64
 _INDEX_TYPES = (TensorProto.INT32, TensorProto.INT64)
 _MAX_INDEX_ELEMENTS = 1 << 20
 _WEIGHTS_NEED_NO_INPUT = 4  # the IR version from which that holds
+_SHAPE_OF = "shapeserve/shape of "
 
 Shapes = dict[str, Shape]
 
@@ -28,7 +34,11 @@ class Skeleton:
     def __init__(self, model: onnx.ModelProto, data_dir: Path | None) -> None:
         self._model = _without_weights(model)
         follow_kernels(self._model)
+        require_standard_opset(self._model)
         self._data_dir = data_dir
+        self._tensor_outputs = {
+            o.name for o in model.graph.output if o.type.HasField("tensor_type")
+        }
         self.nodes = in_dependency_order(self._model.graph)
         self.integers = integer_constants(self._model.graph)
 
@@ -60,8 +70,13 @@ class Skeleton:
         for output in graph.output:
             if output.name in labelled:
                 output.type.CopyFrom(labelled[output.name])
+        # The engine reports a scalar as it does unknown rank, but their shapes' shapes differ.
+        for name in self._tensor_outputs:
+            graph.node.append(helper.make_node("Shape", [name], [_SHAPE_OF + name]))
+            graph.output.add(name=_SHAPE_OF + name)
         found = Engine(model, data_dir=self._data_dir, optimise="basic").outputs
         shapes = {value.name: read_shape(value.shape) for value in found if value.shape}
+        shapes |= {n: Shape([]) for n in self._tensor_outputs if shapes.get(_SHAPE_OF + n) == [0]}
         return constant | shapes, {value.name: value.type for value in found}
 
 
