@@ -121,6 +121,8 @@ def with_random_weights(path):
         graph.initializer.append(numpy_helper.from_array(np.float32(weight), node.output[0]))
         graph.input.append(onnx.helper.make_tensor_value_info(node.output[0], 1, shape.tolist()))
         graph.node.remove(node)
+    if (last := graph.node[-1]).op_type == "Softmax":  # it may saturate, so give its input too
+        graph.output.insert(0, onnx.helper.make_tensor_value_info(last.input[0], 1, None))
     return model.SerializeToString()
 
 
@@ -134,7 +136,7 @@ def test_the_light_models_resize_to_three_rows(path):
     del session
 
     with Model().build(data) as model:
-        [result] = model.resize({spec.name: x.shape}).predict(x)
+        result, *_ = model.resize({spec.name: x.shape}).predict(x)
         assert (len(LIGHT), model.resize_method) == (9, "repaired")
         assert model.output_specs[0].shape == expected.shape
 
