@@ -55,6 +55,14 @@ def timed(call: Callable[[], httpx.Response]) -> tuple[httpx.Response, float]:
     return call(), (time.perf_counter() - started) * 1000
 
 
+def post_large(server: Running, body: bytes, length: int) -> tuple[int, float]:
+    """The status and the milliseconds. httpx itself is slow to send a large body."""
+    with closing(HTTPConnection(server.url.removeprefix("http://"), timeout=60)) as connection:
+        started = time.perf_counter()
+        connection.request("POST", "/predict", body, {"content-length": str(length)})
+        return connection.getresponse().status, (time.perf_counter() - started) * 1000
+
+
 def swaps(folder: Path) -> str:
     def ask() -> tuple[int, int]:
         answered = wrong = 0
@@ -128,22 +136,25 @@ def crash(folder: Path) -> str:
 def overload(folder: Path) -> str:
     onnx.save(mlp([784, 2048, 2048, 10]), folder / "m.onnx")
     request = rows(64, 784)
+
+    def probe() -> httpx.Response:
+        return http.post("/predict", content=request.body, headers={"connection": "close"})
+
     with serving(shapeserve(folder, "--max-queue", 32)) as server, client(server) as http:
         full = drive(server.url, request, 32, 4)
         before = sum(server.memory_mb())
-        with ThreadPoolExecutor() as pool:
+        with ThreadPoolExecutor(9) as pool:
             flood = pool.submit(drive, server.url, request, 320, 10)
             time.sleep(2)
-            probes = []
-            for _ in range(20):
-                time.sleep(0.1)  # right after an answer, the queue has room
-                probes.append(timed(lambda: http.post("/predict", content=request.body)))
+            # Several at once, on new connections, so that not all can slip into the queue.
+            probes = list(pool.map(lambda _: timed(probe), range(24)))
             during, over = sum(server.memory_mb()), flood.result()
-        after, ms = timed(lambda: http.post("/predict", content=request.body))
+        after, ms = timed(probe)
     refusals = [ms for reply, ms in probes if reply.status_code == 503]
     return (
         f"10x overload: {over['per_second']:.0f} answers a second against {full['per_second']:.0f} "
-        f"at capacity; {over['refused']:,} refusals, median {statistics.median(refusals):.0f} ms; "
+        f"at capacity; {over['refused']:,} refusals, median {over['median_ms']:.0f} ms, or "
+        f"{statistics.median(refusals):.0f} ms on a new connection; "
         f"memory {before:.0f} to {during:.0f} MB; afterwards {after.status_code} in {ms:.0f} ms"
     )
 
@@ -170,7 +181,7 @@ def load_cycles(folder: Path) -> str:
             http.post("/predict", content=rows(1, 3500).body).raise_for_status()
             loaded.append(server.memory_mb()[1])
             http.post("/models/m/unload").raise_for_status()
-            time.sleep(1)
+            time.sleep(1.5)
             unloaded.append(server.memory_mb()[1])
             http.post("/models/m/load").raise_for_status()
     return (
@@ -193,16 +204,9 @@ def hostile_bodies(folder: Path) -> str:
         cap = int(server.memory_mb("VmData")[1] + 256) * MB
         resource.prlimit(server.pids()[1], resource.RLIMIT_DATA, (cap, cap))
         for name, (body, declared) in bodies.items():
-            with closing(
-                HTTPConnection(server.url.removeprefix("http://"), timeout=60)
-            ) as connection:
-                started = time.perf_counter()
-                connection.request(
-                    "POST", "/predict", body, {"content-length": declared or len(body)}
-                )
-                status = connection.getresponse().status
+            status, ms = post_large(server, body, declared or len(body))
             assert status in (400, 413)
-            found.append(f"{name}, {status} in {(time.perf_counter() - started) * 1000:.0f} ms")
+            found.append(f"{name}, {status} in {ms:.0f} ms")
     return f"with 256 MB of room: {'; '.join(found)}"
 
 
@@ -211,10 +215,15 @@ def scaling(folder: Path) -> str:
     costs = []
     for count in (MB, 10 * MB):
         body = b'{"inputs": [' + b"0.1234567," * count + b"1]}"
-        with serving(shapeserve(folder, "--workers", 1)) as server, client(server) as http:
+        with serving(shapeserve(folder, "--workers", 1)) as server:
             idle = server.memory_mb()[1]
-            ms = min(timed(lambda: http.post("/predict", content=body))[1] for _ in range(3))  # noqa: B023
-            time.sleep(2)
+            times = []
+            for _ in range(3):
+                status, ms = post_large(server, body, len(body))
+                assert status == 200
+                times.append(ms)
+                time.sleep(2)  # each starts from a trimmed heap, as a rare large request does
+            ms = statistics.median(times)
             costs.append((ms, server.memory_mb("VmHWM")[1] - idle, server.memory_mb()[1] - idle))
     (ms, peak, _), (large_ms, large_peak, left) = costs
     return (

@@ -4,7 +4,9 @@ import asyncio
 import signal
 import socket
 import ssl
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any
 
 import uvicorn
 import uvloop
@@ -17,6 +19,9 @@ from shapeserve.serving.registry import Registry
 from shapeserve.serving.settings import Settings
 
 BACKLOG = 4096
+_ACCEPT_CHECK_SECONDS = 0.05
+_LATE_SECONDS = 0.01
+_ACCEPTS_AT_ONCE = 128
 _KEEP_ALIVE_SECONDS = 75  # longer than load balancers keep an idle connection
 
 
@@ -55,9 +60,45 @@ def run_worker(
     for number in STOP_SIGNALS:  # uvicorn raises the signal again once it has drained
         signal.signal(number, server.handle_exit)
     loop = uvloop.new_event_loop()
-    reporting = loop.create_task(_when_settled(registry, on_settled))
+    chores = [
+        loop.create_task(_when_settled(registry, on_settled)),
+        loop.create_task(_accept_when_busy(server, listener)),
+    ]
     loop.run_until_complete(server.serve([listener]))
-    reporting.cancel()
+    for chore in chores:
+        chore.cancel()
+
+
+async def _accept_when_busy(server: uvicorn.Server, listener: socket.socket) -> None:
+    """The loop accepts one connection a turn, which spreads them evenly over the workers.
+
+    Under a flood its turns are long, and new connections, probes too, would wait for seconds.
+    """
+    loop = asyncio.get_running_loop()
+
+    def connection() -> Connection:
+        kind: Any = server.config.http_protocol_class
+        made: Connection = kind(server.config, server.server_state, server.lifespan.state)
+        return made
+
+    while True:
+        due = loop.time() + _ACCEPT_CHECK_SECONDS
+        await asyncio.sleep(_ACCEPT_CHECK_SECONDS)
+        if server.started and not server.should_exit and loop.time() - due > _LATE_SECONDS:
+            accepted: list[socket.socket] = []
+            with suppress(OSError):  # there are no more
+                while len(accepted) < _ACCEPTS_AT_ONCE:
+                    accepted.append(listener.accept()[0])
+            for client in accepted:
+                opening = loop.connect_accepted_socket(connection, client, ssl=server.config.ssl)
+                task = loop.create_task(_unless_it_leaves(opening))
+                server.server_state.tasks.add(task)
+                task.add_done_callback(server.server_state.tasks.discard)
+
+
+async def _unless_it_leaves(opening: Awaitable[object]) -> None:
+    with suppress(OSError):
+        await opening
 
 
 async def _when_settled(registry: Registry, report: Callable[[Registry], None] | None) -> None:

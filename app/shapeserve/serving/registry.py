@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import weakref
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
@@ -24,7 +23,7 @@ from shapeserve.serving.settings import Settings
 from shapeserve.serving.state import State
 from shapeserve.serving.store import Store
 from shapeserve.serving.team import Team
-from shapeserve.serving.trimming import Trimmer
+from shapeserve.serving.trimming import keep_trimming
 
 log = logging.getLogger(__name__)
 
@@ -45,14 +44,15 @@ class Registry:
         self._settled = asyncio.Event()
         self._refreshing = asyncio.Lock()
         self._load_slots = asyncio.Semaphore(_LOADS_AT_ONCE)
-        self._trimmer = Trimmer()
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Starts the loads and does not wait for them, so that health can answer meanwhile."""
         with self.team.listening(self.catch_up):
             await self.refresh()
-            tasks = [asyncio.create_task(self._settle()), asyncio.create_task(self._poll())]
+            tasks = [
+                asyncio.create_task(c) for c in (self._settle(), self._poll(), keep_trimming())
+            ]
             self.is_running = True
             try:
                 await self.team.hold_back(self._settled)
@@ -148,11 +148,7 @@ class Registry:
         if rehearsal is not None and rehearsal.error is not None:
             return rehearsal
         async with self._load_slots:
-            attempt = await asyncio.to_thread(load, recipe, self.settings, like=rehearsal)
-        self._trimmer.reset()
-        if attempt.loaded is not None:
-            weakref.finalize(attempt.loaded.program.origin, self._trimmer.reset)
-        return attempt
+            return await asyncio.to_thread(load, recipe, self.settings, like=rehearsal)
 
     @property
     def _log_level(self) -> int:
@@ -194,4 +190,3 @@ class Registry:
                 await self.refresh(patient=True)
             except Exception:
                 log.exception("could not check the models for changes")
-            await self._trimmer.trim_if_grown()
