@@ -102,10 +102,15 @@ def test_stalled_senders_are_dropped_and_starve_nobody(server):
 def test_large_bodies_share_a_budget_that_small_ones_do_not_need(server):
     large = b'{"inputs": 1}'.ljust(MIB // 2)
 
-    with connect(server, head(MIB) + bytes(MIB - 1)):
-        eventually(lambda: server.post("/models/m/predict", content=large).status_code == 503)
-        assert output(server.predict("m", [1])) == 1
+    def is_refused_beside_a_stalled_one():
+        # Either may reach the server first, so this can take more than one try.
+        with connect(server, head(MIB) + bytes(MIB - 1)):
+            assert output(server.predict("m", [1])) == 1
+            refused = server.post("/models/m/predict", content=large).status_code == 503
+            assert output(server.predict("m", [1])) == 1
+            return refused
 
+    eventually(is_refused_beside_a_stalled_one)
     eventually(lambda: server.post("/models/m/predict", content=large).status_code == 200)
 
 

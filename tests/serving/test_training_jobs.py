@@ -90,7 +90,7 @@ def test_a_killed_job_changes_nothing(server):
 
 
 def test_a_job_whose_model_changed_meanwhile_publishes_nothing(server):
-    job = start(server, "changed", epochs=100)
+    job = start(server, "changed", epochs=400)
     os.kill(pid := job_process(server), signal.SIGSTOP)
     server.upload("changed", dense(seed=1))
     os.kill(pid, signal.SIGCONT)
