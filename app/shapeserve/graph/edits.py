@@ -1,7 +1,8 @@
 """Small in-place changes that make a graph easier to serve, and alter no value."""
 
 import ctypes
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, MutableSequence
+from typing import Any
 
 import numpy as np
 import onnx
@@ -100,9 +101,19 @@ def allow_bare_initializers(model: onnx.ModelProto) -> None:
 
 
 def drop_inputs(graph: onnx.GraphProto, names: Collection[str]) -> None:
-    for at in reversed(range(len(graph.input))):
-        if graph.input[at].name in names:
-            del graph.input[at]
+    _drop_named(graph.input, names)
+
+
+def drop_definitions(graph: onnx.GraphProto, names: Collection[str]) -> None:
+    """Remove the inputs and the initializers of these names."""
+    drop_inputs(graph, names)
+    _drop_named(graph.initializer, names)
+
+
+def _drop_named(items: MutableSequence[Any], names: Collection[str]) -> None:
+    for at in reversed(range(len(items))):
+        if items[at].name in names:
+            del items[at]
 
 
 def _forget_shapes(values: Iterable[onnx.ValueInfoProto]) -> None:

@@ -7,7 +7,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from shapeserve.errors import UnknownTensor, quote, suggest
-from shapeserve.graph.edits import allow_bare_initializers, drop_inputs
+from shapeserve.graph.edits import allow_bare_initializers, drop_definitions
 from shapeserve.graph.traverse import (
     all_graphs,
     attribute,
@@ -42,10 +42,8 @@ def cut(model: onnx.ModelProto, outputs: Sequence[str]) -> None:
     for at in reversed(range(len(graph.node))):
         if dropped.issuperset(graph.node[at].output):
             del graph.node[at]
-    for at in reversed(range(len(graph.initializer))):
-        if graph.initializer[at].name not in needed:
-            del graph.initializer[at]
-    drop_inputs(graph, {value.name for value in graph.input} - needed)
+    defined = {value.name for value in graph.input} | {tensor.name for tensor in graph.initializer}
+    drop_definitions(graph, defined - needed)
     del graph.value_info[:]
     del graph.output[:]
     graph.output.extend(wanted)
@@ -74,10 +72,7 @@ def quantise_weights(model: onnx.ModelProto) -> None:
                 is_tame = (np.abs(weight) < np.finfo(weight.dtype).max / 2).all()
                 if is_matrix and weight.size >= _LEAST_QUANTISED and is_tame:
                     restored[name] = _restoring_nodes(graph, name, weight, tensor.data_type)
-        drop_inputs(graph, restored)
-        for at in reversed(range(len(graph.initializer))):
-            if graph.initializer[at].name in restored:
-                del graph.initializer[at]
+        drop_definitions(graph, restored)
         for at in reversed(range(len(graph.node))):
             if not restored.keys().isdisjoint(graph.node[at].output):
                 del graph.node[at]

@@ -37,9 +37,8 @@ class Edit:
 
     # Input shapes with fixed dims changed or tied dims parted; an opened batch is as exported.
     shapes: dict[str, Shape] = field(default_factory=dict)
-    batched: tuple[
-        str, ...
-    ] = ()  # inputs that were exported for one batch size, and now take others
+    # Inputs that were exported for one batch size, and now take others.
+    batched: tuple[str, ...] = ()
 
     @classmethod
     def between(cls, exported: Signature, wanted: Signature) -> "Edit":

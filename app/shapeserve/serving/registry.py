@@ -34,6 +34,7 @@ class Registry:
     def __init__(self, settings: Settings, team: Team, store: Store) -> None:
         """Raises if the path or the stored state is unusable. Starts nothing."""
         self.settings, self.team, self.store = settings, team, store
+        # Asking for the keys reads them, so a bad key file stops the start, before any fork.
         log.debug("%d keys for encrypted models", len(settings.model_keys))
         self._folder = Folder(settings.path, settings.name)
         self.state: State = self.store.read()

@@ -8,7 +8,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from shapeserve.engine import Engine
-from shapeserve.graph.edits import drop_inputs, set_input_shapes
+from shapeserve.graph.edits import drop_definitions, set_input_shapes
 from shapeserve.graph.shapes.quirks import follow_kernels
 from shapeserve.graph.signature import read_shape
 from shapeserve.graph.traverse import (
@@ -57,10 +57,7 @@ class Skeleton:
         model = copy_model(self._model)
         graph = model.graph
         set_input_shapes(model, inputs)
-        drop_inputs(graph, values)
-        for at in reversed(range(len(graph.initializer))):
-            if graph.initializer[at].name in values:
-                del graph.initializer[at]
+        drop_definitions(graph, values)
         graph.initializer.extend(numpy_helper.from_array(v, name) for name, v in values.items())
         constant = {t.name: Shape(t.dims) for t in graph.initializer}
         asked = {output.name for output in graph.output}
