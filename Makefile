@@ -3,7 +3,8 @@ BIN := .venv/bin
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: serve install test test-real test-packaging lint bench soak digits
+.PHONY: serve install lint bench soak digits test test-real test-packaging test-clients \
+	test-conformance test-browser test-cluster
 
 serve: install
 	@$(BIN)/shapeserve serve models $(FLAGS)
@@ -13,11 +14,11 @@ install: .venv/.core
 test: .venv/.dev
 	$(BIN)/pytest -q -n 2 --dist loadfile
 
-test-real: .venv/.dev
-	$(BIN)/pytest -q -m real
+test-real test-packaging test-clients test-conformance test-browser: test-%: .venv/.dev
+	$(BIN)/pytest -q -m $*
 
-test-packaging: .venv/.dev
-	$(BIN)/pytest -q -m packaging
+test-cluster: .venv/.dev
+	scripts/loopback_only.sh $(BIN)/pytest -q -m cluster
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -14,7 +14,7 @@ from shapeserve.api.access import Access
 from shapeserve.api.exchange import ClientGone, Exchange, Intake, Reply, error_reply
 from shapeserve.api.inference import Inference
 from shapeserve.api.reporting import Reporter
-from shapeserve.api.routes import docs, health, metadata, models, predict, shapes, training, weights
+from shapeserve.api.routes import ROUTERS, predict
 from shapeserve.api.routes.context import EXCHANGE_KEY, Services, respond
 from shapeserve.api.schemas import ErrorReply
 from shapeserve.errors import MethodNotAllowed, NotFound, Overloaded, ShapeserveError, quote
@@ -48,15 +48,15 @@ class App(FastAPI):
             telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
         )
         self.registry = Registry(settings, team, store)
-        self._intake = Intake(settings)
-        self._reporter = Reporter(settings, team.metrics)
+        self.intake = Intake(settings)
+        self.reporter = Reporter(settings, team.metrics)
         access = Access(settings, store)
         self._inference = Inference(self.registry, access)
         changes = Changes(self.registry)
         self._jobs = Jobs(self.registry, changes)
-        self.state.services = Services(self.registry, changes, self._jobs, access, self._inference)
-        for module in (predict, models, shapes, weights, training, health, metadata, docs):
-            self.include_router(module.router)
+        self.services = Services(self.registry, changes, self._jobs, access, self._inference)
+        for router in ROUTERS:
+            self.include_router(router)
         for kind in (ShapeserveError, HTTPException, ClientGone, MemoryError, Exception):
             self.add_exception_handler(kind, _handle)
 
@@ -64,7 +64,7 @@ class App(FastAPI):
         if scope["type"] != "http":
             await super().__call__(scope, receive, send)
             return
-        exchange = Exchange(self._intake, scope, receive)
+        exchange = Exchange(self.intake, scope, receive)
         path = scope["path"].removeprefix(scope.get("root_path", ""))
         try:
             if scope["method"] == "POST" and (route := predict.match(path)):
@@ -72,7 +72,7 @@ class App(FastAPI):
                 try:
                     reply = await exchange.bounded(self._inference.answer(exchange, route))
                 except Exception as error:
-                    reply = _failure(exchange, error)
+                    reply = failure_reply(exchange, error)
                 await exchange.send(send, reply)
             else:
                 scope[EXCHANGE_KEY] = exchange
@@ -80,12 +80,12 @@ class App(FastAPI):
         finally:
             scope.pop(EXCHANGE_KEY, None)
             exchange.release()
-            self._reporter.report(exchange)
+            self.reporter.report(exchange)
 
     @asynccontextmanager
     async def _running(self, app: FastAPI) -> AsyncIterator[None]:
-        self._intake.restart()
-        with self._reporter.running():
+        self.intake.restart()
+        with self.reporter.running():
             async with self.registry.running(), self._jobs.running():
                 yield
 
@@ -103,11 +103,11 @@ def _tagging(send: Send, exchange: Exchange) -> Send:
 async def _handle(request: Request, error: Exception) -> Response:
     exchange: Exchange = request.scope[EXCHANGE_KEY]
     if not isinstance(error, HTTPException):
-        return respond(_failure(exchange, error))
+        return respond(failure_reply(exchange, error))
     path = quote(request.scope["path"])
     if error.status_code != MethodNotAllowed.status:
         unknown = NotFound(f"there is no route {path}", hint="the routes are listed at /docs")
-        return respond(_failure(exchange, unknown))
+        return respond(failure_reply(exchange, unknown))
     # The router reports only the first route of that path.
     allowed = ", ".join(
         method
@@ -116,12 +116,12 @@ async def _handle(request: Request, error: Exception) -> Response:
         if route.matches({**request.scope, "method": method})[0] is Match.FULL
     )
     refusal = MethodNotAllowed(f"{path} does not take {request.method}", hint=f"use {allowed}")
-    reply = _failure(exchange, refusal)
+    reply = failure_reply(exchange, refusal)
     reply.headers.append((b"allow", allowed.encode()))
     return respond(reply)
 
 
-def _failure(exchange: Exchange, error: Exception) -> Reply:
+def failure_reply(exchange: Exchange, error: Exception) -> Reply:
     """The one place where an exception becomes a status."""
     if isinstance(error, ClientGone):
         exchange.outcome = "abandoned"

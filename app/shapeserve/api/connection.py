@@ -7,6 +7,7 @@ from typing import ClassVar
 import httptools
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
+from shapeserve.api.app import App
 from shapeserve.api.exchange import error_reply
 from shapeserve.errors import InvalidRequest, ShapeserveError, TooLarge
 
@@ -14,11 +15,13 @@ MAX_HEADER_BYTES = 64 << 10
 
 
 class Connection(HttpToolsProtocol):
+    app_served: ClassVar[App]
     read_timeout_seconds: ClassVar[float]
 
     @classmethod
-    def with_timeout(cls, seconds: float) -> type["Connection"]:
-        return type(cls.__name__, (cls,), {"read_timeout_seconds": seconds})
+    def serving(cls, app: App) -> type["Connection"]:
+        seconds = app.registry.settings.read_timeout_seconds
+        return type(cls.__name__, (cls,), {"app_served": app, "read_timeout_seconds": seconds})
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)

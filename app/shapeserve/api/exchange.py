@@ -81,7 +81,7 @@ class Exchange:
         self.is_inference = False
         self.status = 0
         self.outcome = "ok"
-        self.model = ""  # set only to an id that exists
+        self.model = self.version = ""  # set only to ones that exist
         self._intake, self._receive = intake, receive
         self._held_bytes = 0
         self._body_is_read = False

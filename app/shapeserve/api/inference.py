@@ -62,24 +62,31 @@ class Inference:
         if call.model in self._registry.entries:
             exchange.model = call.model or ""
         served = await self._registry.serving(call.model, call.version)
-        exchange.model = served.id
+        exchange.model, exchange.version = served.id, served.version
         served.scheduler.check_room()
         signature = served.signature
         outputs = signature.select_outputs(call.outputs)
         feeds = await asyncio.to_thread(call.decode, signature) if large else call.decode(signature)
+        results = await self.run(exchange, served, feeds, outputs)
+        if _size(results) > _LARGE_BYTES:
+            return await asyncio.to_thread(call.encode, served, results)
+        return call.encode(served, results)
+
+    async def run(
+        self, exchange: Exchange, served: Served, feeds: Feeds, outputs: tuple[str, ...]
+    ) -> Feeds:
+        """Check converted feeds, queue them, and check the size of what they give."""
+        signature = served.signature
         signature.check(feeds)
         if (size := _size(feeds)) > SMALL_BYTES:
             exchange.hold(size)
-
         results = await served.scheduler.run(feeds, outputs)
-        if (size := _size(results)) > self._limits.max_tensor_bytes:
+        if _size(results) > self._limits.max_tensor_bytes:
             for name, result in results.items():
                 port = signature.outputs[name]
                 elements = _size({name: result}) // port.dtype.numpy.itemsize
                 self._limits.check_tensor(name, getattr(result, "shape", [elements]), port.dtype)
-        if size > _LARGE_BYTES:
-            return await asyncio.to_thread(call.encode, served, results)
-        return call.encode(served, results)
+        return results
 
 
 async def read_expanded(exchange: Exchange, limits: Limits) -> bytes:

@@ -33,7 +33,8 @@ class Reporter:
     def report(self, exchange: Exchange) -> None:
         seconds = time.perf_counter() - exchange.started
         if exchange.is_inference:
-            self._metrics.meter(exchange.model).answered(exchange.outcome, seconds)
+            meter = self._metrics.meter(exchange.model, exchange.version)
+            meter.answered(exchange.outcome, seconds)
         is_change = not exchange.is_inference and exchange.scope["method"] not in ("GET", "HEAD")
         if self._log_all or (is_change if exchange.outcome == "ok" else self._may_log_failure()):
             self._log(exchange, seconds)

@@ -1,5 +1,6 @@
 """The envelopes of the native API. Tensor data passes through them untouched."""
 
+from dataclasses import replace
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
@@ -111,6 +112,8 @@ class ModelInfo(Schema):
     resize: ResizeInfo | None = None
     """How the model takes shapes that its file does not."""
     encrypted: bool | None = None
+    hooks: bool | None = None
+    """True if the model answers at `/invoke`."""
     optional_inputs: list[TensorInfo] | None = None
     """Inputs that the model has its own value for."""
     reason: str | None = None
@@ -134,13 +137,19 @@ class ModelInfo(Schema):
             signature, verdict = served.signature, served.loaded.batching
             info["version"] = served.version
             info["inputs"] = [TensorInfo.of(port) for port in signature.main_inputs]
-            info["outputs"] = [TensorInfo.of(port) for port in signature.outputs.values()]
+            labels = served.loaded.labels
+            info["outputs"] = [
+                TensorInfo.of(replace(port, labels=labels.get(name, port.labels)))
+                for name, port in signature.outputs.items()
+            ]
             info["batching"] = BatchingInfo(enabled=verdict.enabled, reason=verdict.reason)
             program = served.loaded.program
             if (variant := program.variant).method != "dynamic":
                 info["resize"] = ResizeInfo(method=variant.method, reason=variant.reason)
             if program.origin.cipher is not None:
                 info["encrypted"] = True
+            if served.loaded.hooks is not None:
+                info["hooks"] = True
             if defaults := [TensorInfo.of(p) for p in signature.inputs.values() if p.has_default]:
                 info["optional_inputs"] = defaults
         if entry.failure is not None:

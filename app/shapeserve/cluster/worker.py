@@ -30,7 +30,7 @@ def configure(app: App, settings: Settings) -> uvicorn.Config:
         raise InvalidSettings("--tls-key needs --tls-cert")
     config = uvicorn.Config(
         app,
-        http=Connection.with_timeout(settings.read_timeout_seconds),
+        http=Connection.serving(app),
         ws="none",
         lifespan="on",
         interface="asgi3",

@@ -17,6 +17,7 @@ from shapeserve.formats.source import FileSource, Stamp, stamp
 from shapeserve.runtime.batching import Verdict
 from shapeserve.runtime.context import Context
 from shapeserve.runtime.program import Program
+from shapeserve.serving.hooks import Hooks, load_hooks
 from shapeserve.serving.model_config import ModelConfig
 from shapeserve.serving.plans import Recipe
 from shapeserve.serving.settings import Settings
@@ -42,6 +43,8 @@ class Loaded:
     batching: Verdict
     max_batch_size: int
     example: Feeds  # ran at warm-up, if any made-up input did; takes no memory
+    hooks: Hooks | None = None
+    labels: dict[str, tuple[str, ...]] = field(default_factory=dict)  # of classes, by output
 
 
 @dataclass
@@ -108,7 +111,16 @@ def _load(attempt: Attempt, settings: Settings, like: Attempt | None) -> Loaded:
     else:
         batching = _known_verdict(like, program) or program.judge_batching()
     max_batch_size = config.max_batch_size or settings.max_batch_size
-    return Loaded(program, batching, max_batch_size, _warm_up(program))
+    hooks = like.loaded.hooks if like and like.loaded else _hooks(config, attempt)
+    return Loaded(program, batching, max_batch_size, _warm_up(program), hooks)
+
+
+def _hooks(config: ModelConfig, attempt: Attempt) -> Hooks | None:
+    if config.hooks is None:
+        return None
+    path = Path(config.hooks)
+    attempt.companions[path] = stamp(path)
+    return load_hooks(path)
 
 
 def _known_verdict(like: Attempt | None, program: Program) -> Verdict | None:

@@ -66,11 +66,12 @@ _LATENCY = _Histogram(
 _QUEUE = _Histogram("queue_seconds", "Time spent waiting to run.", _SECONDS, _LATENCY.sum_at + 1)
 _BATCH = _Histogram("batch_size", "Rows in each run.", _ROWS, _QUEUE.sum_at + 1)
 _DEPTH_AT = _BATCH.sum_at + 1
-_CELLS = _DEPTH_AT + 1
+_COMPUTE_AT = _DEPTH_AT + 1
+_CELLS = _COMPUTE_AT + 1
 
 _NAME_BYTES = 256
 _MAX_MODELS = 8192  # later ones count under the empty name; untouched pages cost nothing
-_BLOCK = np.dtype([("name", f"S{_NAME_BYTES}"), ("cells", "f8", _CELLS)])
+_BLOCK = np.dtype([("name", f"S{_NAME_BYTES}"), ("version", "S24"), ("cells", "f8", _CELLS)])
 _REGION = np.dtype([("used", "i8"), ("restarts", "i8"), ("blocks", _BLOCK, _MAX_MODELS)])
 
 
@@ -94,6 +95,10 @@ class Meter:
         for seconds in waits:
             self._observe(_QUEUE, seconds)
 
+    def ran(self, requests: int, rows: int, seconds: float) -> None:
+        """Called on the event loop, after a run that answered so many requests."""
+        self._cells[_COMPUTE_AT] += requests * seconds  # type: ignore[call-overload]
+
     def _observe(self, histogram: _Histogram, value: float) -> None:
         _, _, bounds, start = histogram
         self._cells[start + bisect_left(bounds, value)] += 1
@@ -111,22 +116,22 @@ class Metrics:
     def claim(self, slot: int) -> None:
         self._slot = slot
         blocks = self._blocks(slot)
-        self._meters = {_name(block): Meter(block["cells"]) for block in blocks}
+        self._meters = {_label(block): Meter(block["cells"]) for block in blocks}
 
     def worker_died(self, slot: int) -> None:
         self._regions["restarts"][slot] += 1
         self._blocks(slot)["cells"][:, _DEPTH_AT] = 0
 
-    def meter(self, model: str) -> Meter:
+    def meter(self, model: str, version: str = "") -> Meter:
         """Only for ids that exist, or a caller could make up labels. "" is for all the others."""
-        if (meter := self._meters.get(model)) is None:
+        if (meter := self._meters.get((model, version))) is None:
             used = int(self._regions["used"][self._slot])
             if used == _MAX_MODELS:
-                return self._meters[""]
+                return self._meters["", ""]
             block = self._regions["blocks"][self._slot][used]
-            block["name"] = model.encode()
+            block["name"], block["version"] = model.encode(), version.encode()
             self._regions["used"][self._slot] += 1
-            meter = self._meters[model] = Meter(block["cells"])
+            meter = self._meters[model, version] = Meter(block["cells"])
         return meter
 
     def families(self, states: Mapping[str, str]) -> Iterator[Metric]:
@@ -134,7 +139,7 @@ class Metrics:
         totals: dict[str, Array] = defaultdict(lambda: np.zeros(_CELLS))
         for slot in range(len(self._regions)):
             for block in self._blocks(slot):
-                totals[_name(block)] += block["cells"]
+                totals[_label(block)[0]] += block["cells"]
         shown = {model: totals[model].tolist() for model in ("", *states)}
 
         requests = CounterMetricFamily(
@@ -167,8 +172,8 @@ class Metrics:
         return blocks
 
 
-def _name(block: Array) -> str:
-    return bytes(block["name"]).decode(errors="replace")
+def _label(block: Array) -> tuple[str, str]:
+    return bytes(block["name"]).decode(errors="replace"), bytes(block["version"]).decode()
 
 
 def _histogram_family(histogram: _Histogram, models: Mapping[str, list[float]]) -> Metric:

@@ -16,10 +16,16 @@ class _Table(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
 
 
+class Pad(_Table):
+    axis: Count
+    value: bool | int | float = 0
+
+
 class InputConfig(_Table):
     shape: list[int] | None = None
     shape_range: list[list[int]] | None = None
     dim_names: list[str] | None = None
+    pad: Pad | None = None
 
 
 class ModelConfig(_Table):
@@ -29,6 +35,7 @@ class ModelConfig(_Table):
     threads: Count | None = None
     batching: bool | None = None
     max_batch_size: Count | None = None
+    hooks: str | None = None  # a path; absolute once the file is read
     inputs: dict[str, InputConfig] = {}
 
     def input_specs(self, exported: Signature) -> list[InputSpec]:
@@ -44,7 +51,11 @@ class ModelConfig(_Table):
 
     def inputs_text(self) -> str:
         """The `inputs` tables in one canonical spelling, to tell later whether they changed."""
-        tables = {name: table.model_dump(exclude_none=True) for name, table in self.inputs.items()}
+        tables = {
+            name: table.model_dump(exclude_none=True, exclude={"pad"})
+            for name, table in self.inputs.items()
+            if table.model_fields_set != {"pad"}
+        }
         return json.dumps(tables, sort_keys=True)
 
 
@@ -52,7 +63,7 @@ def read_config(path: Path) -> ModelConfig:
     try:
         data = path.read_bytes()
         # Windows tools write a BOM, or UTF-16.
-        return ModelConfig.model_validate(tomllib.loads(data.decode(json.detect_encoding(data))))
+        config = ModelConfig.model_validate(tomllib.loads(data.decode(json.detect_encoding(data))))
     except OSError as error:
         raise InvalidSettings(f"{path.name}: {error.strerror}") from error
     except ValidationError as error:
@@ -61,3 +72,6 @@ def read_config(path: Path) -> ModelConfig:
         raise InvalidSettings(f"{path.name}: {explain(error, list(keys))}") from error
     except ValueError as error:
         raise InvalidSettings(f"{path.name}: {error}") from error
+    if config.hooks is None:
+        return config
+    return config.model_copy(update={"hooks": str(path.parent / config.hooks)})

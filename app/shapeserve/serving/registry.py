@@ -156,8 +156,7 @@ class Registry:
         return logging.INFO if self.team.speaks else logging.DEBUG
 
     def _new(self, plan: Plan) -> Entry:
-        meter = self.team.metrics.meter(plan.id)
-        return Entry(plan, self.load, meter, self.settings.max_queue, self._log_level)
+        return Entry(plan, self.load, self.team.metrics, self.settings.max_queue, self._log_level)
 
     def _state_has_moved(self) -> bool:
         try:

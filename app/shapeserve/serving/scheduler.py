@@ -50,7 +50,7 @@ class Scheduler:
         self._batched_inputs = [port.name for port in inputs] if loaded.batching.enabled else []
         # A batchable graph has no loops, so its cost follows from the shapes; but not for text.
         self._cost_follows_shape = all(port.dtype.kind != "string" for port in inputs)
-        self._lock = meter.lock  # for the queue too; the model's versions share the meter
+        self._lock = meter.lock  # for the queue too; a version keeps its meter through a resize
         self._waiting: dict[_Job, None] = {}
         self._running: tuple[list[_Job], RunControl] | None = None
         self._busy = False
@@ -170,6 +170,8 @@ class Scheduler:
             else:
                 job.future.set_result(outcome)
         key, rows = batch[0].key, sum([job.rows for job in batch])
+        if not failed:
+            self._meter.ran(len(batch), rows, seconds)
         if key is not None and not failed:
             if len(self._run_seconds) > _MAX_COSTS or len(self._row_seconds) > _MAX_COSTS:
                 self._run_seconds.clear()

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from shapeserve.errors import NotFound, NotReady, listing, quote
 from shapeserve.serving.loading import Attempt, Loaded
-from shapeserve.serving.metrics import Meter
+from shapeserve.serving.metrics import Metrics
 from shapeserve.serving.plans import Plan, Recipe
 from shapeserve.serving.scheduler import Scheduler
 
@@ -39,10 +39,10 @@ class _Older:
 
 class Entry:
     def __init__(
-        self, plan: Plan, loader: Loader, meter: Meter, max_queue: int, log_level: int
+        self, plan: Plan, loader: Loader, metrics: Metrics, max_queue: int, log_level: int
     ) -> None:
         self.plan = plan
-        self.meter = meter
+        self._metrics = metrics
         self.served: Served | None = None
         self.failure: Attempt | None = None  # of the newest version; an earlier one may serve on
         self._loader, self._max_queue, self._log_level = loader, max_queue, log_level
@@ -168,5 +168,6 @@ class Entry:
     def _serve(self, number: int, attempt: Attempt) -> Served | None:
         if attempt.loaded is None:
             return None
-        scheduler = Scheduler(attempt.loaded, self._max_queue, self.meter)
+        meter = self._metrics.meter(self.plan.id, str(number))
+        scheduler = Scheduler(attempt.loaded, self._max_queue, meter)
         return Served(self.plan.id, number, attempt, attempt.loaded, scheduler)

@@ -37,6 +37,8 @@ class Settings(BaseSettings):
     """The address to listen on."""
     port: Annotated[int, Field(ge=0, le=65535)] = 8000
     """The port to listen on; 0 takes a free one."""
+    grpc_port: Annotated[int, Field(ge=0, le=65535)] | None = None
+    """A port for Open Inference over gRPC; 0 takes a free one. Needs the grpc extra."""
     name: Annotated[str, Field(pattern=r"^[^/]+$")] | None = None
     """The id for a lone model, in place of its file's stem."""
     workers: Annotated[int, Field(ge=1, le=256)] | None = None
@@ -70,6 +72,8 @@ class Settings(BaseSettings):
     """A PEM certificate chain; turns HTTPS on."""
     tls_key: Path | None = None
     """The certificate's private key, unless it is in the same file."""
+    shared_memory: bool = False
+    """Let callers with the admin key pass tensors in system shared memory."""
 
     max_body_bytes: Count = 256 * _MIB
     """The largest request body, both as sent and expanded."""
