@@ -8,8 +8,8 @@ from onnx import TensorProto, helper
 
 from shapeserve.formats.mindir import reader, refusals
 from shapeserve.formats.mindir.builder import GraphBuilder
-from shapeserve.formats.mindir.schema import Message
 from shapeserve.formats.mindir.values import SizeTest, Tensor, Unsupported, Value, as_array
+from shapeserve.protos import Message
 
 # A list is a constant of int64, and None an input that is left out.
 Operand: TypeAlias = Tensor | list[int] | None

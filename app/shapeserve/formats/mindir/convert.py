@@ -14,8 +14,8 @@ from shapeserve.formats.mindir import reader, refusals
 from shapeserve.formats.mindir.builder import GraphBuilder
 from shapeserve.formats.mindir.call import Call
 from shapeserve.formats.mindir.operators import OPERATORS
-from shapeserve.formats.mindir.schema import Message
 from shapeserve.formats.mindir.values import Function, Tensor, Unsupported, Value, damaged
+from shapeserve.protos import Message
 
 _CONSTANT, _REFERENCE = "Constant", "REF::"
 _MAX_CALLS, _MAX_DEPTH = 128, 100  # of one subgraph, and of one inside another

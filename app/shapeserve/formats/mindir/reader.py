@@ -11,8 +11,9 @@ from google.protobuf.message import DecodeError
 from onnx import TensorProto, helper
 
 from shapeserve.errors import InvalidModel, quote
-from shapeserve.formats.mindir.schema import Message, MindirModel
+from shapeserve.formats.mindir.schema import MindirModel
 from shapeserve.formats.mindir.values import MAX_RANK, Tensor, Value, damaged
+from shapeserve.protos import Message
 from shapeserve.tensors.dtypes import Array
 
 _START = re.compile(rb"\x0a[\x00-\x20][ -~]{0,32}\x12\x09MindSpore")

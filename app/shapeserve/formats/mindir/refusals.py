@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 
 from shapeserve.errors import InvalidModel, listing, quote
-from shapeserve.formats.mindir.schema import Message
+from shapeserve.protos import Message
 
 _LITE_MARKS = {"fmk", "isOptimized"}
 _TRAINING = re.compile(

@@ -1,17 +1,9 @@
-"""The fields of MindIR that the converter reads, as protobuf classes.
+"""The fields of MindIR that the converter reads, as protobuf classes."""
 
-They live in a pool of their own, so a process that also imports MindSpore sees no clash.
-"""
+from shapeserve.protos import Schema
 
-from typing import Any, TypeAlias
-
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
-
-Message: TypeAlias = Any  # the classes are made at run time, so their fields have no static types
-
-_PACKAGE = "shapeserve.mindir"
-# Number, name and type; a star marks a repeated field. Enums are read as integers, so that a
-# value from a newer release is kept and can be named in a refusal.
+# Enums are read as integers, so that a value from a newer release is kept and can be named in a
+# refusal.
 _MESSAGES = {
     "Model": """1 ir_version string, 2 producer_name string, 5 model_version string, 7 graph Graph,
         8 functions Graph*, 10 little_endian bool, 12 primitives Primitive*""",
@@ -29,26 +21,4 @@ _MESSAGES = {
         15 ref_attr_name string, 16 type int32, 17 values Attribute*""",
 }
 
-
-def _describe(message: descriptor_pb2.DescriptorProto, fields: str) -> None:
-    for text in fields.split(","):
-        number, name, kind = text.split()
-        field = message.field.add(name=name, number=int(number))
-        field.label = field.LABEL_REPEATED if kind.endswith("*") else field.LABEL_OPTIONAL
-        kind = kind.removesuffix("*")
-        if kind in _MESSAGES:
-            field.type, field.type_name = field.TYPE_MESSAGE, f".{_PACKAGE}.{kind}"
-        else:
-            field.type = getattr(field, f"TYPE_{kind.upper()}")
-
-
-def _model_class() -> Any:
-    file = descriptor_pb2.FileDescriptorProto(name="mindir.proto", package=_PACKAGE)
-    for name, fields in _MESSAGES.items():
-        _describe(file.message_type.add(name=name), fields)
-    pool = descriptor_pool.DescriptorPool()
-    pool.Add(file)
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName(f"{_PACKAGE}.Model"))
-
-
-MindirModel = _model_class()
+MindirModel = Schema("shapeserve.mindir", _MESSAGES, syntax="proto2")["Model"]

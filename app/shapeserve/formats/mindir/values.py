@@ -7,7 +7,7 @@ import numpy as np
 from onnx import TensorProto, helper
 
 from shapeserve.errors import InvalidModel
-from shapeserve.formats.mindir.schema import Message
+from shapeserve.protos import Message
 from shapeserve.tensors.dtypes import Array
 
 MAX_RANK = 32

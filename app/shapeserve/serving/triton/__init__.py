@@ -1,0 +1,1 @@
+"""Triton's model configuration. Imported only when one is read or asked for."""
