@@ -85,8 +85,12 @@ def integer_constants(graph: onnx.GraphProto) -> dict[str, list[int]]:
         and not tensor.external_data
         and math.prod(tensor.dims) <= 64
     }
-    listed = (n for n in graph.node if n.op_type == "Constant" and attribute(n, "value_ints"))
-    return found | {node.output[0]: attribute(node, "value_ints") for node in listed}
+    for node in (node for node in graph.node if node.op_type == "Constant"):
+        if listed := attribute(node, "value_ints"):
+            found[node.output[0]] = listed
+        elif (single := attribute(node, "value_int")) is not None:
+            found[node.output[0]] = [single]
+    return found
 
 
 def attribute(node: onnx.NodeProto, name: str, default: object = None) -> Any:

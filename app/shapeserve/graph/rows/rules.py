@@ -8,7 +8,10 @@ here stop the operators that keep the axis and still mix along it.
 from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
+import onnx
+
 from shapeserve.graph.rows.facts import Visit
+from shapeserve.graph.traverse import STANDARD_DOMAINS
 
 _ANY = range(1 << 31)
 _ALONG = "works along the batch axis"
@@ -94,6 +97,22 @@ def _gather_elements(visit: Visit) -> None:
     _along_axis(0)(visit)
 
 
+def _gather_nd(visit: Visit) -> None:
+    if 0 in visit.rows or visit.attribute("batch_dims"):
+        raise visit.refuse("may read from another row")
+
+
+def _normalise_text(visit: Visit) -> None:
+    if visit.attribute("stopwords"):
+        raise visit.refuse("drops any row that is a stop word")
+
+
+def _tokenise(visit: Visit) -> None:
+    # With several texts in a row, the padding would stand between their words.
+    if len(visit.shape(0)) != 1:
+        raise visit.refuse("pads each text to the longest in the batch")
+
+
 def _squeeze(visit: Visit) -> None:
     if not visit.argument(1, "axes"):
         raise visit.refuse("names no axes, so it would drop a batch of one")
@@ -126,7 +145,7 @@ def _rules(names: str, rule: Rule, domain: str = "") -> dict[tuple[str, str], Ru
 
 _ML, _MICROSOFT = "ai.onnx.ml", "com.microsoft"
 
-RULES = {
+_RULES = {
     **_rules(
         """Abs Acos Acosh Add And Asin Asinh Atan Atanh BitShift BitwiseAnd BitwiseNot BitwiseOr
         BitwiseXor Cast Ceil Celu Cos Cosh Div Elu Equal Erf Exp Floor Gelu Greater GreaterOrEqual
@@ -161,13 +180,16 @@ RULES = {
     ("", "Einsum"): Rule(_einsum, data=_ANY),
     ("", "Gather"): Rule(_gather, data=(0, 1)),
     ("", "GatherElements"): Rule(_gather_elements, data=(0, 1)),
+    ("", "GatherND"): Rule(_gather_nd, data=(0, 1)),
     ("", "GridSample"): Rule(_leading, data=(0, 1)),
     ("", "MatMulInteger"): Rule(data=(0, 1)),
     ("", "Pad"): Rule(_pad),
     ("", "QLinearMatMul"): Rule(data=(0, 3)),
+    ("", "Range"): Rule(data=(), size=(1,)),
     ("", "Slice"): Rule(_slice),
     ("", "Split"): Rule(_along_axis(0)),
     ("", "Squeeze"): Rule(_squeeze),
+    ("", "StringNormalizer"): Rule(_normalise_text),
     ("", "Trilu"): Rule(lambda visit: _avoid(visit, [-2, -1])),
     **_rules("Binarizer CategoryMapper LabelEncoder OneHotEncoder", Rule(), _ML),
     **_rules(
@@ -181,7 +203,11 @@ RULES = {
     **_rules("FusedGemm FusedMatMul", Rule(data=_ANY), _MICROSOFT),
     **_rules("CDist MatMulNBits", Rule(_leading), _MICROSOFT),
     (_MICROSOFT, "SkipLayerNormalization"): Rule(_leading, data=(0, 1)),
+    (_MICROSOFT, "Tokenizer"): Rule(_tokenise),
 }
+
+# Operators that lay one input's elements out anew, and which input that is.
+REGROUPING = {"Flatten": 0, "Reshape": 0, "ArrayFeatureExtractor": 1}
 
 # The inputs whose constant values the rules read.
 ARGUMENTS = {
@@ -202,3 +228,7 @@ RANDOM = {
     "RandomUniform",
     "RandomUniformLike",
 }
+
+
+def rule_of(node: onnx.NodeProto) -> Rule | None:
+    return _RULES.get(("" if node.domain in STANDARD_DOMAINS else node.domain, node.op_type))

@@ -46,9 +46,11 @@ def _moves_first_input(visit: Visit, inputs: _Pairs) -> bool:
 
 
 def _divides_exactly(visit: Visit, inputs: _Pairs) -> bool:
-    (small, big), (divisor, _) = inputs
-    if small is None or divisor is None or visit.sized != {0} or not divisor.all():
+    (small, big), (divisor, big_divisor) = inputs
+    if small is None or divisor is None or not divisor.all():
         return False
+    if 1 in visit.sized:  # the batch size must cancel, as in `batch * length / batch`
+        return small.dtype.kind == "i" and bool(((small != big) & (divisor != big_divisor)).all())
     return bool(((small == big) | (small % (divisor * BATCHES[0]) == 0)).all())
 
 

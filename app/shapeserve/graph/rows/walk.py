@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from pathlib import Path
 
 import onnx
@@ -9,20 +10,22 @@ from onnx import helper, inliner
 
 from shapeserve.engine import Engine
 from shapeserve.graph.rows.facts import BATCHES, Observation, Rows, RowsMayMix, Visit
-from shapeserve.graph.rows.rules import ARGUMENTS, RANDOM, RULES, Rule
+from shapeserve.graph.rows.lengths import Lengths
+from shapeserve.graph.rows.numbering import Numbering
+from shapeserve.graph.rows.rules import ARGUMENTS, RANDOM, REGROUPING, Rule, rule_of
 from shapeserve.graph.rows.sizes import SIZE_OPERATORS, grows_with_batch, holds_batch_size
+from shapeserve.graph.rows.text import join_tokenizers
 from shapeserve.graph.traverse import (
     STANDARD_DOMAINS,
     describe,
     in_dependency_order,
+    integer_constants,
     require_standard_opset,
     subgraphs,
 )
 from shapeserve.tensors.signature import Feeds
 
 _MEASURING = ("Shape", "Size")
-# Operators that lay one input's elements out anew, and which input that is.
-_REGROUPING = {"Flatten": 0, "Reshape": 0, "ArrayFeatureExtractor": 1}
 _SHAPE_OF = "shapeserve/shape of "
 _VALUE_OF = "shapeserve/value of "
 
@@ -39,7 +42,9 @@ class RowWalk:
         self._opset = require_standard_opset(model)
         self._inputs = inputs
         self._outputs = [output.name for output in model.graph.output]
-        self._nodes = [_without_tensors(node) for node in in_dependency_order(model.graph)]
+        nodes = join_tokenizers(in_dependency_order(model.graph), self._outputs)
+        self._nodes = [_without_tensors(node) for node in nodes]
+        self._constants = integer_constants(model.graph)
         watched = _watched_tensors(self._nodes, inputs)
         for operator, prefix, names in zip(
             ("Shape", "Identity"), (_SHAPE_OF, _VALUE_OF), watched, strict=True
@@ -53,7 +58,10 @@ class RowWalk:
         small, large = (self._observe(make_feeds(batch)) for batch in BATCHES)
         rows = dict.fromkeys(self._inputs, Rows(axis=0, step=1))
         sized: set[str] = set()
+        lengths = Lengths(self._inputs, self._constants)
+        numbering = Numbering(self._nodes, lengths)
         for node in self._nodes:
+            placed = {}
             visit = Visit(
                 node,
                 self._opset,
@@ -67,13 +75,20 @@ class RowWalk:
                 if visit.rows and grows_with_batch(visit, large):
                     sized.update(node.output)
             elif visit.rows or visit.sized:
-                rule = _rule(node)
+                rule = rule_of(node)
                 if rule is None or not all(at in rule.size for at in visit.sized):
                     if holds_batch_size(visit, large):
                         sized.update(node.output)
+                elif numbering.reads_own_rows(visit):  # then it is like a look-up in a table
+                    visit = replace(visit, rows={1: visit.rows[1]})
+                    placed = _follow_rows(visit, rule, large)
                 else:
-                    rows.update(_follow_rows(visit, rule, large))
+                    numbering.follow(visit)
+                    placed = _follow_rows(visit, rule, large)
+            rows.update(placed)
+            lengths.follow(visit, placed)
         for name in self._outputs:
+            numbering.check_output(name)
             if rows.get(name) != Rows(0, 1) or small.shapes[name][0] != BATCHES[0]:
                 raise RowsMayMix(f"output {name!r} does not have one row for each input row")
 
@@ -86,10 +101,6 @@ class RowWalk:
             else:
                 values[name.removeprefix(_VALUE_OF)] = result
         return Observation(shapes, values)
-
-
-def _rule(node: onnx.NodeProto) -> Rule | None:
-    return RULES.get(("" if node.domain in STANDARD_DOMAINS else node.domain, node.op_type))
 
 
 def _without_tensors(node: onnx.NodeProto) -> onnx.NodeProto:
@@ -116,7 +127,7 @@ def _watched_tensors(
         if node.op_type in _MEASURING:
             measured.update(outputs)
         elif not data.isdisjoint(node.input):
-            if _rule(node) is None:
+            if rule_of(node) is None:
                 raise RowsMayMix(f"{describe(node)} is not known to keep rows apart")
             data.update(outputs)
             shapes.update(outputs)
@@ -147,7 +158,7 @@ def _place_rows(visit: Visit, output: str, large: Observation) -> Rows:
         raise visit.refuse("changes the batch axis")
     if not visit.rows:  # made from a constant and a shape: every row gets the same
         return Rows(axis, small[axis] // BATCHES[0])
-    if (at := _REGROUPING.get(visit.node.op_type, -1)) in visit.rows:
+    if (at := REGROUPING.get(visit.node.op_type, -1)) in visit.rows:
         return _regroup(visit, visit.rows[at], visit.shape(at), small, axis)
     layouts = {(visit.shape(at)[rows.axis], rows.step) for at, rows in visit.rows.items()}
     length, step = layouts.pop()
