@@ -1,6 +1,5 @@
 """A predicted shape must hold for the real run, and a shape that runs must not be refused."""
 
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -8,10 +7,10 @@ import onnx
 import onnxruntime as ort
 import pytest
 from onnx import numpy_helper
-from onnx.backend.test.loader import load_model_tests
 
 from shapeserve import Context, Model, errors
-from tests.support.graphs import floats, oracle
+from tests.support.graphs import floats
+from tests.support.node_cases import runnable_node_cases
 
 pytestmark = pytest.mark.real
 LIGHT = sorted(Path(onnx.__file__).parent.glob("backend/test/data/light/*.onnx"))
@@ -57,40 +56,19 @@ def test_pipers_length_depends_on_the_data(piper):
     assert wrong_predictions(model, feeds, model.run(feeds)) == []
 
 
-def runnable_node_cases():
-    """ONNX's own operator cases, with tensor inputs, that plain ONNX Runtime runs."""
-    with warnings.catch_warnings(action="ignore"):
-        cases = load_model_tests(kind="node")
-    for case in cases:
-        inputs = [
-            numpy_helper.to_array(item) if isinstance(item, onnx.TensorProto) else item
-            for item in case.data_sets[0][0]
-        ]
-        if inputs and all(isinstance(item, np.ndarray | np.generic) for item in inputs):
-            names = [value.name for value in case.model.graph.input]
-            feeds = dict(zip(names, map(np.asarray, inputs), strict=False))
-            try:
-                yield (
-                    case.name,
-                    (data := case.model.SerializeToString()),
-                    feeds,
-                    oracle(data, feeds),
-                )
-            except Exception:  # the engine lacks the operator or the type
-                continue
-
-
 def test_onnxs_own_operator_cases():
     faults, count = {}, 0
-    for name, data, feeds, results in runnable_node_cases():
+    for case in runnable_node_cases():
+        if not (case.feeds and case.takes_tensors):
+            continue
         count += 1
         try:
-            model = Model().build(data, context=Context(threads=1))
-            for values in (None, feeds):
-                if wrong := wrong_predictions(model, feeds, results, values):
-                    faults[name] = wrong
+            model = Model().build(case.model, context=Context(threads=1))
+            for values in (None, case.feeds):
+                if wrong := wrong_predictions(model, case.feeds, case.results, values):
+                    faults[case.name] = wrong
         except errors.ShapeserveError as error:
-            faults[name] = str(error)
+            faults[case.name] = str(error)
 
     print(f"{count} cases")
     assert count > 1300

@@ -22,12 +22,16 @@ def graph(text, opset=21, **weights):
     return model.SerializeToString()
 
 
-def oracle(model, feeds):
-    """What plain ONNX Runtime answers, by output name."""
+def plain_session(model):
     options = ort.SessionOptions()
     options.log_severity_level = 4
     options.intra_op_num_threads = 1
-    session = ort.InferenceSession(model, options)
+    return ort.InferenceSession(model, options)
+
+
+def oracle(model, feeds):
+    """What plain ONNX Runtime answers, by output name."""
+    session = plain_session(model)
     names = [output.name for output in session.get_outputs()]
     return dict(zip(names, session.run(None, feeds), strict=True))
 
