@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.support.crowd import traffic
-from tests.support.graphs import ADD, dense, floats, oracle, save_with_external_data, scale
+from tests.support.graphs import ADD, dense, floats, graph, oracle, save_with_external_data, scale
 from tests.support.server import Server, eventually, folder_of, output, refusal
 
 
@@ -127,6 +127,10 @@ def test_a_settings_file_sets_shapes_and_unties_dims(live):
         ("[inputs.y]\nshape = [1, 1]", "unknown input 'y'"),
         ("threads = 'two'", "threads: Input should be a valid integer"),
         ("device = 'tpu'", "'tpu' is not available"),
+        ("labels = [1, 2]", "labels: expected a list of strings"),
+        ("labels = '../labels.txt'", "outside this file's folder"),
+        ("labels = 'missing.txt'", "there is no file 'missing.txt'"),
+        ("labels.z = ['a']", "unknown output 'z'"),
         ("threads =", "line 1"),
     ],
 )
@@ -157,3 +161,20 @@ def test_a_changed_file_wins_over_stored_changes_which_are_kept_aside(live):
 
     folder_of(folder, wins=scale(2))
     eventually(lambda: factor(server, "wins") == 3)
+
+
+def test_labels_come_from_a_list_or_a_file_that_is_watched(live):
+    server, folder = live
+    two = graph("(float[N, 2] x) => (float[N, 2] y, float[N, 2] z) { y = Neg(x)  z = Abs(x) }")
+    (folder / "classes.txt").write_text("chat\nchèvre\n", "utf-16")
+    (folder / "labelled.toml").write_text('labels = ["a", "b"]')
+    folder_of(folder, labelled=two)
+
+    def labels():
+        return [tensor.get("labels") for tensor in server.info("labelled")["outputs"]]
+
+    assert "which of 'y', 'z'" in eventually(lambda: server.info("labelled").get("reason"))
+    (folder / "labelled.toml").write_text('[labels]\ny = ["a", "b"]\nz = "classes.txt"')
+    eventually(lambda: labels() == [["a", "b"], ["chat", "chèvre"]])
+    (folder / "classes.txt").write_text("cat\ngoat")
+    eventually(lambda: labels() == [["a", "b"], ["cat", "goat"]])

@@ -19,6 +19,7 @@ from shapeserve.formats.onnx_file import (
 from shapeserve.formats.operators import compile_entry, is_description
 from shapeserve.formats.source import Source
 from shapeserve.graph.edits import supply_locale
+from shapeserve.graph.interface import Interface
 from shapeserve.graph.weights import write_weights
 from shapeserve.tensors.dtypes import Array
 
@@ -52,6 +53,7 @@ class ModelFile:
     entry: str | None = None  # which operator of a description file
     for_training: bool = False  # parts weights that the exporter merged, which adds names
     weights: Mapping[str, Array] = field(default_factory=dict)  # in place of the file's
+    interface: Interface | None = None  # if callers know the model otherwise than its file does
 
     def with_weights(self, weights: Mapping[str, Array]) -> "ModelFile":
         return replace(self, weights={**self.weights, **weights})
@@ -70,6 +72,8 @@ class ModelFile:
             untie_weights(file.model)
         write_weights(file.model, self.weights)
         supply_locale(file.model)
+        if self.interface is not None:
+            self.interface.apply(file.model)
         return file
 
     def _unlock(self, data: bytes, mode: str) -> OnnxFile:

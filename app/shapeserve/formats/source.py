@@ -4,6 +4,7 @@ import mmap
 import os
 import stat
 import weakref
+from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 from typing import Protocol, TypeAlias
 
@@ -27,8 +28,18 @@ def stamp(path: Path) -> Stamp:
     return (status.st_ino, status.st_size, status.st_mtime_ns) if is_file else None
 
 
+def inner_path(name: object) -> str | None:
+    """An untrusted name as a path within a folder, or None if it may not be one."""
+    path = PurePosixPath(name if isinstance(name, str) else "/")
+    # Hidden names are refused along with "..", because our state folder has one.
+    if path.is_absolute() or not path.parts or any(part.startswith(".") for part in path.parts):
+        return None
+    return str(path)
+
+
 class Source(Protocol):
     suffix: str
+    companions: dict[Path, Stamp]  # as each was when first asked for
 
     def read(self) -> bytes: ...
 
@@ -56,6 +67,7 @@ class BufferSource:
     suffix = ""
 
     def __init__(self, buffer: bytes | bytearray | memoryview | mmap.mmap) -> None:
+        self.companions: dict[Path, Stamp] = {}
         try:
             self._data = bytes(buffer)
         except ValueError as error:
@@ -71,11 +83,14 @@ class BufferSource:
 class FileSource:
     """Holds the file open, so it may be replaced or deleted while its model lives."""
 
-    def __init__(self, path: Path, *, alone: bool = False) -> None:
-        """An `alone` file, such as an upload, may name no other."""
+    def __init__(
+        self, path: Path, *, alone: bool = False, beside: Mapping[str, Path] | None = None
+    ) -> None:
+        """An `alone` file, such as an upload, may name no others but those `beside` it."""
+        self._beside = beside or {}
         self._folder = None if alone else path.absolute().parent
         self.suffix = path.suffix.lower()
-        self.companions: dict[Path, Stamp] = {}  # as each was when first asked for
+        self.companions: dict[Path, Stamp] = {}
         self._name = quote(path.name)  # messages may reach clients, so they name no folder
         try:
             self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
@@ -99,15 +114,13 @@ class FileSource:
         return data
 
     def companion(self, location: str) -> Path:
-        if self._folder is None:
+        if self._folder is None and not self._beside:
             raise _no_companions(location)
-        relative = PurePosixPath(location if isinstance(location, str) else "/")
-        # Hidden names are refused along with "..", because our state folder has one.
-        if relative.is_absolute() or any(part.startswith(".") for part in relative.parts):
+        if (relative := inner_path(location)) is None:
             raise InvalidModel(
                 f"external data {quote(location)} is hidden or lies outside the model's folder"
             )
-        path = self._folder / relative
-        if self.companions.setdefault(path, stamp(path)) is None:
+        path = self._folder / relative if self._folder else self._beside.get(relative)
+        if path is None or self.companions.setdefault(path, stamp(path)) is None:
             raise InvalidModel(f"external data {quote(location)} is not in the model's folder")
         return path.resolve()

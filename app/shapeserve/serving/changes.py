@@ -5,6 +5,7 @@ import logging
 import os
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -16,10 +17,10 @@ from shapeserve.formats.writing import to_bytes
 from shapeserve.graph.weights import embed_external_data
 from shapeserve.serving.folder import Found
 from shapeserve.serving.loading import Attempt
-from shapeserve.serving.plans import Plan, make_plan
+from shapeserve.serving.plans import Plan, Recipe, is_outdated, make_plan
 from shapeserve.serving.registry import Registry
 from shapeserve.serving.served import Served
-from shapeserve.serving.state import Record, StoredResize
+from shapeserve.serving.state import Imported, Record, StoredResize
 from shapeserve.serving.store import storage_errors
 from shapeserve.tensors.dtypes import Array
 from shapeserve.tensors.resizing import resize_inputs
@@ -39,9 +40,19 @@ class Draft:
         self.forget = False
         self.serving = serving  # a loaded model to start from
         self.must_load = False  # even if the newest version stays what it is
+        self.checks_older = False  # whether the other versions must load too
 
     def update(self, **fields: Any) -> None:
         self.record = self.record.model_copy(update=fields)
+
+    def drop_versions(self) -> None:
+        """Forget all that is stored by version, when the numbers come to mean other files."""
+        self.update(uploads={}, resizes={}, withdrawn=[])
+
+    def drop_import(self) -> None:
+        if self.record.imported and self.record.imported.files:
+            self.drop_versions()
+        self.update(imported=None)
 
 
 class Changes:
@@ -61,11 +72,7 @@ class Changes:
                     name, least, program.signature.inputs[name].dtype
                 )
             program = await asyncio.to_thread(program.with_shapes, shapes)
-            config = served.attempt.recipe.config
-            resize = StoredResize.of(
-                shapes,
-                config if isinstance(config, str) else config.inputs_text(),
-            )
+            resize = served.attempt.recipe.resize_to_store(shapes)
             draft.update(resizes={**draft.record.resizes, int(served.version): resize})
             draft.serving = served.attempt.resized_to(program)
 
@@ -88,6 +95,52 @@ class Changes:
                 self._add_version(id, draft, file, None)
 
             await self._change(id, "upload", edit)
+
+    async def import_repository(
+        self, id: str, config: str | None, files: Mapping[str, bytes]
+    ) -> None:
+        """Triton's load: `config` is a ModelConfig in JSON, and `files` are the model's folder.
+
+        Files replace every version that there was. With neither, the user's folder is served again.
+        """
+        if config is None and not files:
+            await self._drop_import(id)
+            return
+        from shapeserve.serving.triton.importing import check_import  # most servers never need it
+
+        self._check_id(id)
+        limit = self._settings.max_upload_bytes
+        text, files = await asyncio.to_thread(check_import, config, files, limit)
+        with ExitStack() as held:
+            stored = {}
+            for path, content in files.items():
+                file = held.enter_context(self._store.new_file())
+                await asyncio.to_thread(_write, file, bytearray(content), last=True)
+                stored[path] = Path(file.name).name
+
+            async def edit(draft: Draft) -> None:
+                self._check_id(id)
+                if stored:
+                    draft.drop_versions()
+                    draft.checks_older = True
+                else:
+                    self._registry.entry(id)
+                earlier = draft.record.imported.files if draft.record.imported else {}
+                base = self._registry.found.get(id, Found()).triton_digest()
+                imported = Imported(config=text, base=base, files=stored or earlier)
+                draft.update(imported=imported, unloaded=False)
+                draft.must_load = True
+
+            await self._change(id, "import", edit)
+
+    async def _drop_import(self, id: str) -> None:
+        async def edit(draft: Draft) -> None:
+            found, imported = self._registry.entry(id).plan.found, draft.record.imported
+            if imported and (found.versions or not imported.files):  # else nothing would be left
+                draft.drop_import()
+            self._serve_again(id, draft)
+
+        await self._change(id, "load", edit)
 
     async def update_weights(
         self,
@@ -131,7 +184,10 @@ class Changes:
         self, id: str, draft: Draft, file: BinaryIO, resize: StoredResize | None
     ) -> None:
         found = self._registry.found.get(id, Found())
-        number = max([draft.record.last_version, *dict(found.versions)]) + 1
+        entry = self._registry.entries.get(id)
+        planned = entry.plan.versions if entry and draft.record.imported else {}
+        taken = [*dict(found.versions), *planned, *draft.record.withdrawn]
+        number = max([draft.record.last_version, *taken]) + 1
         uploads = {**draft.record.uploads, number: Path(file.name).name}
         resizes = draft.record.resizes | ({number: resize} if resize else {})
         dropped = sorted(uploads)[: -self._settings.keep_versions]
@@ -144,12 +200,15 @@ class Changes:
 
     async def load(self, id: str) -> None:
         async def edit(draft: Draft) -> None:
-            draft.must_load = self._registry.entry(id).failure is not None
-            if not (draft.record.unloaded or draft.must_load):
-                draft.update(withdrawn=[])  # a rollback outlasts an unload, and a retry
-            draft.update(unloaded=False)
+            self._serve_again(id, draft)
 
         await self._change(id, "load", edit)
+
+    def _serve_again(self, id: str, draft: Draft) -> None:
+        draft.must_load = self._registry.entry(id).failure is not None
+        if not (draft.record.unloaded or draft.must_load):
+            draft.update(withdrawn=[])  # a rollback outlasts an unload, and a retry
+        draft.update(unloaded=False)
 
     async def unload(self, id: str) -> None:
         async def edit(draft: Draft) -> None:
@@ -166,10 +225,12 @@ class Changes:
             record = draft.record
             number = None if version is None else entry.number(version)
             if number is None or len(entry.plan.versions) == 1:
-                draft.forget = not entry.plan.found.versions
+                draft.forget = not entry.plan.found.is_model
                 draft.update(unloaded=True)
                 if number in record.uploads:
                     draft.update(withdrawn=[])  # so that there is something left to load
+                draft.drop_import()
+                record = draft.record
             elif number not in record.uploads:
                 draft.update(withdrawn=[*record.withdrawn, number])
             if number is not None and number in record.uploads:
@@ -197,7 +258,10 @@ class Changes:
             record = None if draft.forget else draft.record
             after = make_plan(id, found, record, self._store)
             prepared = await self._prepare(before, after, draft)
-            await asyncio.to_thread(self._store.write, registry.state.with_record(id, record, base))
+            previous = registry.state.models.get(id)
+            outdated = previous is not None and is_outdated(previous, found)
+            state = registry.state.with_record(id, record, outdated=outdated)
+            await asyncio.to_thread(self._store.write, state)
             await registry.refresh(prepared=prepared)
             log.info("model %r: %s is stored", id, what)
             # Still under the lock, so that the reply describes this change and not a later one.
@@ -213,7 +277,13 @@ class Changes:
         same = before and not before.unloaded and before.versions[before.newest] == recipe
         if same and not draft.must_load:
             return None
-        attempt = await self._registry.load(recipe, draft.serving, afresh=draft.must_load)
+        if draft.checks_older:
+            for older in list(after.versions.values())[:-1]:
+                await self._loaded(older, None, afresh=False)
+        return await self._loaded(recipe, draft.serving, afresh=draft.must_load)
+
+    async def _loaded(self, recipe: Recipe, serving: Attempt | None, *, afresh: bool) -> Attempt:
+        attempt = await self._registry.load(recipe, serving, afresh=afresh)
         if attempt.error is not None:
             raise attempt.error
         return attempt
@@ -234,7 +304,7 @@ class Changes:
 
 def _standing_alone(source: ModelFile) -> bytes:
     """ONNX with no external data, encrypted if the source is."""
-    file = source.read()
+    file = replace(source, interface=None).read()  # which is applied again when this is loaded
     embed_external_data(file.model, file.data_dir)
     return to_bytes(file.model, file.cipher)
 

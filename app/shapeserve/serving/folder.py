@@ -13,9 +13,12 @@ from pathlib import Path
 from shapeserve.errors import InvalidModel, InvalidSettings, listing
 from shapeserve.formats.operators import entry_names, is_description
 from shapeserve.formats.source import Stamp, stamp
+from shapeserve.serving.triton.config import TritonConfig
 
 # In order of preference. The last three cannot load, and are listed so that they can say why.
 MODEL_SUFFIXES = (".onnx", ".mindir", ".json", ".ms", ".om", ".air")
+MODEL_FILE = "model.onnx"
+TRITON_FILE = "config.pbtxt"
 _SNIFFED_BYTES = 1 << 16
 
 
@@ -24,6 +27,7 @@ class UserFile:
     path: Path
     stamp: Stamp
     entry: str | None = None  # which operator of a description file
+    beside: tuple[tuple[str, Path], ...] = ()  # the files that were imported with it, by name
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,16 @@ class Found:
     versions: tuple[tuple[int, UserFile], ...] = ()
     config: UserFile | None = None
     shadowed: tuple[str, ...] = ()  # files that would have had the same id
+    folder: Path | None = None  # if the model has one of its own
+    triton: UserFile | None = None  # its config.pbtxt
+
+    @property
+    def is_model(self) -> bool:
+        """A config.pbtxt alone is one too, which can say why it does not load."""
+        return bool(self.versions or self.triton)
+
+    def triton_digest(self) -> str | None:
+        return _digest(self.triton) if self.triton else None
 
     def digest(self) -> str | None:
         """Names the content, which unlike a stamp survives a copy to another machine."""
@@ -49,7 +63,7 @@ class Folder:
         self._root = self._path if self._is_folder else self._path.parent
         self._renamed: dict[str, str] = {}
         if name is not None:
-            ids = [id for id, found in self._list().items() if found.versions]
+            ids = [id for id, found in self._list().items() if found.is_model]
             if len(ids) != 1:
                 raise InvalidSettings(f"--name is for a lone model, but found {listing(ids)}")
             self._renamed = {ids[0]: name}
@@ -70,33 +84,67 @@ class Folder:
     def _list(self) -> dict[str, Found]:
         entries = _visible(self._root)
         configs = {entry.stem: entry for entry in entries if entry.suffix == ".toml"}
-        claims: dict[str, list[tuple[str, dict[int, UserFile]]]] = {}
-        for id, versions in self._models(entries):
-            claims.setdefault(self._renamed.get(id, id).casefold(), []).append((id, versions))
+        claims: dict[str, list[tuple[str, Found]]] = {}
+        for id, model in self._models(entries):
+            claims.setdefault(self._renamed.get(id, id).casefold(), []).append((id, model))
         found = {id: Found(config=_user_file(path)) for id, path in configs.items()}
-        for (own_id, versions), *others in claims.values():
+        for (own_id, model), *others in claims.values():
             id = self._renamed.get(own_id, own_id)
             places = (configs.get(id), configs.get(own_id), self._root / own_id / f"{own_id}.toml")
-            found[id] = Found(
-                tuple(sorted(versions.items())),
-                next(filter(None, map(_user_file, places)), None),
-                tuple(str(files[max(files)].path.relative_to(self._root)) for _, files in others),
+            found[id] = replace(
+                model,
+                config=next(filter(None, map(_user_file, places)), None),
+                shadowed=tuple(self._name_of(other) for _, other in others),
             )
         return found
 
-    def _models(self, entries: list[Path]) -> list[tuple[str, dict[int, UserFile]]]:
+    def _models(self, entries: list[Path]) -> list[tuple[str, Found]]:
         if not self._is_folder:
             file = _user_file(self._path)
-            return (_models_of(file) or [(self._path.stem, {1: file})]) if file else []
-        models = [(self._root.resolve().name, _numbered(entries))]
+            return (_models_of(file) or [(self._path.stem, Found(((1, file),)))]) if file else []
+        models = []
+        if any(is_version(entry.name) for entry in entries):
+            models.append((self._root.resolve().name, _model_folder(self._root, lone=False)))
         for entry in sorted(entries, key=_preference):
             if entry.suffix.lower() in MODEL_SUFFIXES and (file := _user_file(entry)):
                 models += _models_of(file)
-            elif not _is_version(entry.name):
-                inner = _visible(entry)
-                lone = _model_in(inner)
-                models.append((entry.name, _numbered(inner) or ({1: lone} if lone else {})))
-        return [(id, versions) for id, versions in models if versions]
+            elif not is_version(entry.name):
+                models.append((entry.name, _model_folder(entry, lone=True)))
+        # One that has only a config.pbtxt yields its id to one that has a file.
+        models.sort(key=lambda model: not model[1].versions)
+        return [(id, found) for id, found in models if found.is_model]
+
+    def _name_of(self, found: Found) -> str:
+        file = found.versions[-1][1] if found.versions else found.triton
+        return str(file.path.relative_to(self._root)) if file else ""
+
+
+@lru_cache(maxsize=4096)
+def triton_config(file: UserFile) -> TritonConfig | str:
+    """Or what is wrong with it."""
+    from shapeserve.serving.triton.reading import read_file  # most servers never need it
+
+    try:
+        return read_file(file.path)
+    except InvalidSettings as error:
+        return str(error)
+
+
+def _model_folder(folder: Path, *, lone: bool) -> Found:
+    """If `lone`, the model may also lie right in the folder, without a number."""
+    triton = _user_file(folder / TRITON_FILE)
+    config = triton_config(triton) if triton else None
+    name = config.model_file if isinstance(config, TritonConfig) else None
+    versions = versions_in(folder, name, lone=lone)
+    return Found(tuple(sorted(versions.items())), folder=folder, triton=triton)
+
+
+def versions_in(folder: Path, name: str | None, *, lone: bool = True) -> dict[int, UserFile]:
+    """`name` is the model's file, if a configuration says."""
+    files = {int(e.name): _model_in(e, name) for e in _visible(folder) if is_version(e.name)}
+    if lone and not any(files.values()):
+        files = {1: _model_in(folder, name)}
+    return {version: file for version, file in files.items() if file}
 
 
 def _visible(folder: Path) -> list[Path]:
@@ -106,13 +154,8 @@ def _visible(folder: Path) -> list[Path]:
         return []
 
 
-def _is_version(name: str) -> bool:
+def is_version(name: str) -> bool:
     return name.isascii() and name.isdigit() and name[0] != "0" and len(name) < 19
-
-
-def _numbered(entries: list[Path]) -> dict[int, UserFile]:
-    files = {int(e.name): _model_in(_visible(e)) for e in entries if _is_version(e.name)}
-    return {version: file for version, file in files.items() if file}
 
 
 def _preference(path: Path) -> int:
@@ -120,19 +163,28 @@ def _preference(path: Path) -> int:
     return MODEL_SUFFIXES.index(suffix) if suffix in MODEL_SUFFIXES else len(MODEL_SUFFIXES)
 
 
-def _model_in(entries: list[Path]) -> UserFile | None:
-    named = [e for e in entries if e.stem == "model" and e.suffix.lower() in MODEL_SUFFIXES]
-    files = filter(None, map(_user_file, sorted(named, key=_preference)))
+def _model_in(folder: Path, name: str | None) -> UserFile | None:
+    if name is not None:
+        return _model_at(folder / name)
+    named = [
+        e for e in _visible(folder) if e.stem == "model" and e.suffix.lower() in MODEL_SUFFIXES
+    ]
+    files = filter(None, map(_model_at, sorted(named, key=_preference)))
     return next((file for file in files if _models_of(file)), None)
 
 
-def _models_of(file: UserFile) -> list[tuple[str, dict[int, UserFile]]]:
+def _model_at(path: Path) -> UserFile | None:
+    """In Triton's layout, a model with external data is a folder under the file's name."""
+    return _user_file(path) or _user_file(path / MODEL_FILE)
+
+
+def _models_of(file: UserFile) -> list[tuple[str, Found]]:
     """One for a model file, one for each operator of a description, and none for other JSON."""
     stem = file.path.stem
     names = _operators(file) if file.path.suffix.lower() == ".json" else ("",)
     if len(names) == 1:
-        return [(stem, {1: file})]
-    return [(f"{stem}.{name}", {1: replace(file, entry=name)}) for name in names]
+        return [(stem, Found(((1, file),)))]
+    return [(f"{stem}.{name}", Found(((1, replace(file, entry=name)),))) for name in names]
 
 
 @lru_cache(maxsize=4096)

@@ -12,15 +12,17 @@ import numpy as np
 
 from shapeserve.engine import RunControl
 from shapeserve.errors import InferenceFailed, InvalidModel, InvalidSettings, ShapeserveError
-from shapeserve.formats.model_file import ModelFile
-from shapeserve.formats.source import FileSource, Stamp, stamp
+from shapeserve.formats.source import Stamp, stamp
 from shapeserve.runtime.batching import Verdict
 from shapeserve.runtime.context import Context
 from shapeserve.runtime.program import Program
 from shapeserve.serving.hooks import Hooks, load_hooks
+from shapeserve.serving.labels import read_labels
 from shapeserve.serving.model_config import ModelConfig
 from shapeserve.serving.plans import Recipe
 from shapeserve.serving.settings import Settings
+from shapeserve.serving.triton.config import TritonConfig
+from shapeserve.serving.triton.tensors import narrowed_inputs, narrowed_outputs
 from shapeserve.tensors.resizing import resize_inputs
 from shapeserve.tensors.samples import TRIAL_SIZES, sample_shapes
 from shapeserve.tensors.shapes import Shape
@@ -45,6 +47,8 @@ class Loaded:
     example: Feeds  # ran at warm-up, if any made-up input did; takes no memory
     hooks: Hooks | None = None
     labels: dict[str, tuple[str, ...]] = field(default_factory=dict)  # of classes, by output
+    instances: int = 1  # runs at once, in this worker
+    max_queue: int | None = None  # if the model has a limit of its own
 
 
 @dataclass
@@ -93,26 +97,32 @@ def load(
 
 
 def _load(attempt: Attempt, settings: Settings, like: Attempt | None) -> Loaded:
-    recipe = attempt.recipe
+    recipe, triton = attempt.recipe, attempt.recipe.triton
     if isinstance(config := recipe.config, str):
         raise InvalidSettings(config)
     if like and like.loaded:
         program = like.loaded.program
     else:
-        source = FileSource(recipe.file.path, alone=recipe.uploaded)
-        file = ModelFile(source, settings.model_keys, entry=recipe.file.entry)
-        attempt.companions = source.companions
+        file = recipe.open(settings.model_keys)
+        attempt.companions = file.source.companions
         context = Context(config.threads or settings.threads, config.device or settings.device)
         program = Program.load(file, context)
-    program = program.with_shapes(recipe.resize or _configured_shapes(config, program))
+    program = _shaped(program, config, triton, recipe.resize)
+    labels = read_labels(config, recipe.label_files, program.signature, attempt.companions)
 
     if not (settings.batching if config.batching is None else config.batching):
         batching = Verdict(False, "turned off in the settings")
+    elif triton and triton.forbids_batching and not config.batching:
+        batching = Verdict(False, f"max_batch_size is 0 in {triton.origin}")
     else:
         batching = _known_verdict(like, program) or program.judge_batching()
     max_batch_size = config.max_batch_size or settings.max_batch_size
     hooks = like.loaded.hooks if like and like.loaded else _hooks(config, attempt)
-    return Loaded(program, batching, max_batch_size, _warm_up(program), hooks)
+    loaded = Loaded(program, batching, max_batch_size, _warm_up(program), hooks, labels)
+    if triton:
+        instances = triton.instances_in_each(settings.workers or 1)
+        loaded = replace(loaded, instances=instances, max_queue=triton.max_queue)
+    return loaded
 
 
 def _hooks(config: ModelConfig, attempt: Attempt) -> Hooks | None:
@@ -130,12 +140,27 @@ def _known_verdict(like: Attempt | None, program: Program) -> Verdict | None:
     return like.loaded.batching if same_engine and like.loaded.batching.final else None
 
 
-def _configured_shapes(config: ModelConfig, program: Program) -> dict[str, Shape]:
+def _shaped(
+    program: Program,
+    config: ModelConfig,
+    triton: TritonConfig | None,
+    resize: dict[str, Shape] | None,
+) -> Program:
+    """A resize wins over ID.toml, and that over a Triton configuration."""
     exported = program.origin.exported
-    if not config.inputs:
-        return {}
+    narrowed = narrowed_inputs(triton, exported) if triton else exported
+    program = program.with_shapes(resize or _configured_shapes(config, narrowed, exported))
+    if triton and program.signature.inputs == narrowed.inputs:
+        return replace(program, signature=narrowed_outputs(triton, program.signature))
+    return program
+
+
+def _configured_shapes(
+    config: ModelConfig, current: Signature, exported: Signature
+) -> dict[str, Shape]:
     try:
-        return resize_inputs(exported, exported, config.input_specs(exported))
+        specs = config.input_specs(current)
+        return resize_inputs(current, exported, specs) if specs else current.shapes()
     except ShapeserveError as error:
         raise InvalidSettings(f"in the model's settings file: {error}") from error
 

@@ -3,13 +3,23 @@
 import json
 import tomllib
 from pathlib import Path
+from typing import TypeAlias
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+)
 
-from shapeserve.errors import InvalidSettings, explain
+from shapeserve.errors import InvalidSettings, explain, quote
+from shapeserve.formats.source import inner_path
 from shapeserve.serving.settings import Count
 from shapeserve.tensors.signature import Signature
 from shapeserve.tensors.spec import InputSpec
+
+Labels: TypeAlias = list[str] | str  # or a path, which is absolute once the file is read
 
 
 class _Table(BaseModel):
@@ -27,6 +37,10 @@ class InputConfig(_Table):
     dim_names: list[str] | None = None
     pad: Pad | None = None
 
+    @property
+    def sets_shape(self) -> bool:
+        return self.model_fields_set != {"pad"}
+
 
 class ModelConfig(_Table):
     """A key that is left out takes the server's setting."""
@@ -36,17 +50,34 @@ class ModelConfig(_Table):
     batching: bool | None = None
     max_batch_size: Count | None = None
     hooks: str | None = None  # a path; absolute once the file is read
+    labels: Labels | dict[str, Labels] | None = None
     inputs: dict[str, InputConfig] = {}
 
+    @field_validator("labels", mode="wrap")
+    @classmethod
+    def _explain_labels(cls, labels: object, validate: ValidatorFunctionWrapHandler) -> object:
+        try:
+            return validate(labels)
+        except ValidationError:
+            raise ValueError(
+                "expected a list of strings, a file's name, or a table of those by output"
+            ) from None
+
+    def with_defaults(self, defaults: dict[str, object]) -> "ModelConfig":
+        unset = {key: value for key, value in defaults.items() if getattr(self, key) is None}
+        return self.model_copy(update=unset)
+
     def input_specs(self, exported: Signature) -> list[InputSpec]:
+        ports = [exported.input(name) for name in self.inputs]
         return [
             InputSpec(
-                exported.input(name).shape.sizes if table.shape is None else table.shape,
-                name=name,
+                port.shape.sizes if table.shape is None else table.shape,
+                name=port.name,
                 shape_range=table.shape_range,
                 dim_names=table.dim_names,
             )
-            for name, table in self.inputs.items()
+            for port, table in zip(ports, self.inputs.values(), strict=True)
+            if table.sets_shape
         ]
 
     def inputs_text(self) -> str:
@@ -54,7 +85,7 @@ class ModelConfig(_Table):
         tables = {
             name: table.model_dump(exclude_none=True, exclude={"pad"})
             for name, table in self.inputs.items()
-            if table.model_fields_set != {"pad"}
+            if table.sets_shape
         }
         return json.dumps(tables, sort_keys=True)
 
@@ -72,6 +103,21 @@ def read_config(path: Path) -> ModelConfig:
         raise InvalidSettings(f"{path.name}: {explain(error, list(keys))}") from error
     except ValueError as error:
         raise InvalidSettings(f"{path.name}: {error}") from error
+    if isinstance(config.labels, dict):
+        located = {output: _locate(labels, path) for output, labels in config.labels.items()}
+        config = config.model_copy(update={"labels": located})
+    elif config.labels is not None:
+        config = config.model_copy(update={"labels": _locate(config.labels, path)})
     if config.hooks is None:
         return config
     return config.model_copy(update={"hooks": str(path.parent / config.hooks)})
+
+
+def _locate(labels: Labels, settings: Path) -> Labels:
+    if isinstance(labels, list):
+        return labels
+    if (name := inner_path(labels)) is None:
+        raise InvalidSettings(
+            f"{settings.name}: labels {quote(labels)} is hidden or lies outside this file's folder"
+        )
+    return str(settings.parent / name)

@@ -175,7 +175,7 @@ class Registry:
             self.state_problem = str(error)
         self.found = self._folder.scan(patient=patient)
         stale = {id for id, attempt in attempts.items() if attempt and attempt.is_stale()}
-        return make_plans(self.found, self.state, self.store), stale
+        return make_plans(self.found, self.state, self.store, self.settings.device), stale
 
     async def _settle(self) -> None:
         for entry in list(self.entries.values()):

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from shapeserve.errors import NotFound, NotReady, listing, quote
+from shapeserve.serving.instances import Instances, schedule
 from shapeserve.serving.loading import Attempt, Loaded
 from shapeserve.serving.metrics import Metrics
 from shapeserve.serving.plans import Plan, Recipe
@@ -23,7 +24,12 @@ class Served:
     """A loaded version. Each request holds it, so it outlives a switch until its last reply."""
 
     def __init__(
-        self, id: str, version: int, attempt: Attempt, loaded: Loaded, scheduler: Scheduler
+        self,
+        id: str,
+        version: int,
+        attempt: Attempt,
+        loaded: Loaded,
+        scheduler: Scheduler | Instances,
     ) -> None:
         self.id, self.version = id, str(version)
         self.attempt, self.loaded, self.scheduler = attempt, loaded, scheduler
@@ -35,6 +41,14 @@ class _Older:
     recipe: Recipe
     task: "asyncio.Task[Served | str]"
     last_used: float
+
+    @property
+    def stays_loaded(self) -> bool:
+        """Triton's clients expect a version that its policy names to answer without a load."""
+        if self.recipe.triton is None or self.recipe.triton.versions == 1 or not self.task.done():
+            return False
+        served = self.task.result()
+        return isinstance(served, Served) and not served.attempt.is_stale()
 
 
 class Entry:
@@ -64,7 +78,7 @@ class Entry:
         """Start towards `plan`. `again` loads even a recipe that was already tried."""
         for notice in plan.notices:
             if notice not in self.plan.notices or self._target is None:
-                log.log(self._log_level, "model %r: %s", plan.id, notice)
+                log.log(self._level(logging.WARNING), "model %r: %s", plan.id, notice)
         self.plan = plan
         self._forget_idle_versions()
         target = None if plan.unloaded else (plan.newest, plan.versions[plan.newest])
@@ -140,7 +154,7 @@ class Entry:
             for number, older in self._older.items()
             if number in self.plan.versions
             and not self.plan.unloaded
-            and (older.last_used > cutoff or not older.task.done())
+            and (older.last_used > cutoff or not older.task.done() or older.stays_loaded)
         }
 
     async def _load_older(self, number: int, recipe: Recipe) -> Served | str:
@@ -162,12 +176,16 @@ class Entry:
             log.log(self._log_level, "model %r: serving version %d", id, number)
         else:
             self.failure = attempt
-            level = logging.ERROR if self._log_level > logging.DEBUG else logging.DEBUG
+            level = self._level(logging.ERROR)
             log.log(level, "model %r: version %d failed to load: %s", id, number, attempt.error)
+
+    def _level(self, level: int) -> int:
+        """Only one worker of a team speaks."""
+        return level if self._log_level > logging.DEBUG else logging.DEBUG
 
     def _serve(self, number: int, attempt: Attempt) -> Served | None:
         if attempt.loaded is None:
             return None
         meter = self._metrics.meter(self.plan.id, str(number))
-        scheduler = Scheduler(attempt.loaded, self._max_queue, meter)
+        scheduler = schedule(attempt.loaded, self._max_queue, meter)
         return Served(self.plan.id, number, attempt, attempt.loaded, scheduler)

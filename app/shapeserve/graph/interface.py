@@ -1,0 +1,143 @@
+"""Give a graph the inputs and outputs that its callers know: fewer outputs, or in other shapes.
+
+The reshapes become nodes, so that shapes, batching, export and training see them like any others.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from shapeserve.errors import InvalidSettings, quote, suggest
+from shapeserve.graph.edits import allow_bare_initializers, write_shape
+from shapeserve.graph.export import cut, sort_nodes
+from shapeserve.graph.ranges import read_ranges, within, write_ranges
+from shapeserve.graph.signature import _written_shape
+from shapeserve.graph.static import _rename
+from shapeserve.graph.traverse import require_standard_opset
+from shapeserve.tensors.shapes import Dim, Shape
+
+Sizes = tuple[int, ...]  # -1 is free
+
+
+@dataclass(frozen=True)
+class Reshape:
+    """One tensor as callers see it and as the graph does. Their free dims pair up in order."""
+
+    name: str
+    outer: Sizes
+    inner: Sizes
+
+    @property
+    def keeps_elements(self) -> bool:
+        return [*map(math.prod, _runs(self.outer))] == [*map(math.prod, _runs(self.inner))]
+
+
+@dataclass(frozen=True)
+class Interface:
+    origin: str  # who asks for it, for messages
+    inputs: tuple[str, ...]  # these come first; none is dropped
+    outputs: tuple[str, ...]  # only these are kept, if any are named
+    reshapes: tuple[Reshape, ...]
+
+    def apply(self, model: onnx.ModelProto) -> None:
+        graph = model.graph
+        self._require("input", self.inputs, [value.name for value in graph.input])
+        self._require("output", self.outputs, made := [value.name for value in graph.output])
+        if self.outputs and list(self.outputs) != made:
+            _keep_outputs(model, self.outputs)
+        place = {name: at for at, name in enumerate(self.inputs)}
+        graph.input.sort(key=lambda value: place.get(value.name, len(place)))
+        for reshape in self.reshapes:
+            self._reshape(model, reshape)
+        if self.reshapes:
+            sort_nodes(graph)
+
+    def _require(self, side: str, names: tuple[str, ...], known: list[str]) -> None:
+        for name in names:
+            if name not in known:
+                raise InvalidSettings(
+                    f"{self.origin}: the model has no {side} {quote(name)}",
+                    hint=suggest(name, known, f"{side}s"),
+                )
+
+    def _reshape(self, model: onnx.ModelProto, reshape: Reshape) -> None:
+        allow_bare_initializers(model)
+        graph, name, inside = model.graph, reshape.name, f"{reshape.name}/unreshaped"
+        value, *also = [v for v in (*graph.input, *graph.output) if v.name == name]
+        is_weight = any(tensor.name == name for tensor in graph.initializer)
+        if also or is_weight or not value.type.HasField("tensor_type"):
+            raise InvalidSettings(f"{self.origin}: {name!r} is not a plain tensor to reshape")
+        ranges = read_ranges(model)
+        own = within(_written_shape(value.type), ranges.get(name))
+        if not own.is_compatible_with(reshape.inner):
+            raise InvalidSettings(
+                f"{self.origin}: the reshape of {name!r} is {Shape(reshape.inner)}, "
+                f"but the model has {own}"
+            )
+        inner = own.merge_with(reshape.inner).dims or ()
+        free = (dim for dim, size in zip(inner, reshape.inner, strict=True) if size < 0)
+        outer = Shape(next(free) if size < 0 else size for size in reshape.outer)
+
+        _rename(graph, {name: inside})
+        for stale in [info for info in graph.value_info if info.name == name]:
+            graph.value_info.remove(stale)
+        value.name = name
+        write_shape(value, outer)
+        ranged = {other: Shape(Dim(*ends) for ends in axes) for other, axes in ranges.items()}
+        write_ranges(model, ranged | {name: outer})
+        if any(given.name == name for given in graph.input):
+            _connect(model, name, reshape.outer, inside, reshape.inner)
+        else:
+            _connect(model, inside, reshape.inner, name, reshape.outer)
+
+
+def _keep_outputs(model: onnx.ModelProto, outputs: tuple[str, ...]) -> None:
+    """Callers go on sending the inputs that only the dropped outputs needed."""
+    graph = model.graph
+    weights = {tensor.name for tensor in graph.initializer}
+    fed = [value for value in graph.input if value.name not in weights]
+    cut(model, outputs)
+    kept = {value.name for value in graph.input}
+    graph.input.extend(value for value in fed if value.name not in kept)
+
+
+def _runs(sizes: Sizes) -> list[list[int]]:
+    """The fixed sizes before, between and after the free dims."""
+    runs: list[list[int]] = [[]]
+    for size in sizes:
+        if size < 0:
+            runs.append([])
+        else:
+            runs[-1].append(size)
+    return runs
+
+
+def _connect(model: onnx.ModelProto, source: str, before: Sizes, target: str, after: Sizes) -> None:
+    """Reshape copies a free dim only to the same axis, so axes of size 1 first line them up."""
+    added: list[int] = []
+    removed: list[int] = []
+    shape: list[int] = []
+    for old, new in zip(_runs(before), _runs(after), strict=True):
+        start, length = len(shape), max(len(old), len(new))
+        added += range(start + len(old), start + length)
+        removed += range(start + len(new), start + length)
+        shape += [*new, *[1] * (length - len(new)), 0]
+    # Each operator, its argument, and the opset from which that is an input.
+    steps = [
+        ("Unsqueeze", "axes", added, 13),
+        ("Reshape", "shape", shape[:-1], 5),
+        ("Squeeze", "axes", removed, 13),
+    ]
+    opset = require_standard_opset(model)
+    for operator, argument, values, since in (step for step in steps if step[2]):
+        node = helper.make_node(operator, [source], [source := f"{target}/{operator}"])
+        if opset >= since:
+            node.input.append(f"{source} {argument}")
+            model.graph.initializer.append(numpy_helper.from_array(np.array(values), node.input[1]))
+        else:
+            node.attribute.append(helper.make_attribute(argument, values))
+        model.graph.node.append(node)
+    model.graph.node[-1].output[0] = target

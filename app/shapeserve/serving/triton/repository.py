@@ -1,0 +1,129 @@
+"""The versions and labels that one model has, under its config.pbtxt or an imported config."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path, PurePosixPath
+
+from shapeserve.errors import InvalidSettings, quote
+from shapeserve.serving.folder import (
+    MODEL_FILE,
+    Found,
+    UserFile,
+    is_version,
+    triton_config,
+    versions_in,
+)
+from shapeserve.serving.state import Imported, Record
+from shapeserve.serving.store import Store
+from shapeserve.serving.triton.config import TritonConfig
+
+_MAX_NOTICED = 32
+
+
+@dataclass(frozen=True)
+class Repository:
+    """All that is on offer but uploads, which no configuration hides."""
+
+    versions: dict[int, UserFile]
+    config: TritonConfig | None = None
+    label_files: dict[str, Path] = field(default_factory=dict)  # by output
+    problem: str | None = None  # why nothing of this id can load
+    notices: list[str] = field(default_factory=list)
+
+
+def read_repository(id: str, found: Found, record: Record, store: Store) -> Repository:
+    versions = {n: file for n, file in found.versions if n not in record.withdrawn}
+    config: TritonConfig | str
+    if record.imported is not None:
+        config = _imported_config(record.imported.config)
+    elif found.triton is not None:
+        config = triton_config(found.triton)
+    else:
+        return Repository(versions)
+    if isinstance(config, str):
+        return Repository(versions, problem=config)
+    files = {name: store.file(stored) for name, stored in _files(record.imported).items()}
+    try:
+        present = _present(config, found, record, files)
+        versions = {number: present[number] for number in config.choose_versions(present)}
+        if not versions and not record.uploads:
+            raise InvalidSettings(_why_none(config, present))
+        labels = {
+            output: _label_file(name, found.folder, files)
+            for output, name in config.label_files.items()
+        }
+    except InvalidSettings as error:
+        return Repository(versions, problem=f"{config.origin}: {error}")
+    return Repository(versions, config, labels, None, _notices(id, config, versions, record))
+
+
+def _files(imported: Imported | None) -> Mapping[str, str]:
+    return imported.files if imported else {}
+
+
+@lru_cache(maxsize=4096)
+def _imported_config(text: str) -> TritonConfig | str:
+    from shapeserve.serving.triton.reading import read_json  # most servers never need it
+
+    try:
+        return read_json(text)
+    except InvalidSettings as error:
+        return str(error)
+
+
+def _present(
+    config: TritonConfig, found: Found, record: Record, files: Mapping[str, Path]
+) -> dict[int, UserFile]:
+    if files:
+        versions = _imported_versions(files, config.model_file or MODEL_FILE)
+    elif record.imported and found.folder:
+        # The folder was listed for the file that its own configuration names.
+        versions = versions_in(found.folder, config.model_file)
+        versions = versions if versions or config.model_file else dict(found.versions)
+    elif record.imported and config.model_file not in (None, MODEL_FILE):
+        raise InvalidSettings("default_model_filename needs a model with a folder of its own")
+    else:
+        versions = dict(found.versions)
+    return {number: file for number, file in versions.items() if number not in record.withdrawn}
+
+
+def _imported_versions(files: Mapping[str, Path], model_file: str) -> dict[int, UserFile]:
+    versions = {}
+    for name, path in files.items():
+        version, _, inner = name.partition("/")
+        if is_version(version) and inner in (model_file, f"{model_file}/{MODEL_FILE}"):
+            folder = f"{PurePosixPath(name).parent}/"
+            beside = ((n.removeprefix(folder), p) for n, p in files.items() if n.startswith(folder))
+            versions[int(version)] = UserFile(path, None, beside=tuple(beside))
+    return versions
+
+
+def _why_none(config: TritonConfig, present: Collection[int]) -> str:
+    if present:
+        return f"version_policy names none of the versions {sorted(present)}"
+    return f"no numbered folder holds {quote(config.model_file or MODEL_FILE)}"
+
+
+def _label_file(name: str, folder: Path | None, files: Mapping[str, Path]) -> Path:
+    if name in files:
+        return files[name]
+    if files or folder is None:
+        raise InvalidSettings(f"label_filename {quote(name)} is not among the model's files")
+    return folder / name
+
+
+def _notices(id: str, config: TritonConfig, versions: Collection[int], record: Record) -> list[str]:
+    notices = []
+    if config.ignored:
+        more = ", and more" if len(config.ignored) > _MAX_NOTICED else ""
+        shown = ", ".join(config.ignored[:_MAX_NOTICED])
+        notices.append(f"these settings change no result, and are ignored: {shown}{more}")
+    if config.name not in ("", id):
+        notices.append(f"the name {quote(config.name)} is ignored: the model's id is {id!r}")
+    named = config.versions if isinstance(config.versions, tuple) else ()
+    if missing := sorted(set(named).difference(versions, record.uploads)):
+        notices.append(f"version_policy names versions that are not there: {quote(missing)}")
+    if config.versions not in (None, 1) and set(record.uploads).difference(named):
+        notices.append("version_policy does not apply to uploaded versions")
+    return [f"{config.origin}: {notice}" for notice in notices]

@@ -1,0 +1,192 @@
+"""Triton's load with a config and files, and the config that describes a served model."""
+
+import asyncio
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from google.protobuf.json_format import MessageToDict
+
+from shapeserve import InputSpec, errors
+from shapeserve.serving.changes import Changes
+from shapeserve.serving.triton.describe import model_config
+from tests.support.graphs import (
+    LOOKUP,
+    STATIC_CNN,
+    dense,
+    floats,
+    naming_external_data,
+    oracle,
+    save_with_external_data,
+    scale,
+)
+from tests.support.server import folder_of
+from tests.support.triton import model_folder, registry_of
+
+
+def run(folder, steps):
+    """`steps` gets a new registry of the folder, as after a restart."""
+
+    async def main():
+        async with registry_of(folder) as registry:
+            return await steps(registry)
+
+    return asyncio.run(main())
+
+
+def load(folder, config, files=None):
+    text = json.dumps(config) if isinstance(config, dict) else config
+    run(folder, lambda registry: Changes(registry).import_repository("m", text, files or {}))
+
+
+def served(folder, id="m"):
+    return run(folder, lambda registry: registry.serving(id, None))
+
+
+def answer(folder, x=None):
+    x = np.ones((1, 1), np.float32) if x is None else x
+    return served(folder).loaded.program.execute({"x": x}, ["y"])["y"]
+
+
+def described(folder, id="m"):
+    return MessageToDict(model_config(served(folder, id)), preserving_proto_field_name=True)
+
+
+def stored(folder):
+    return {file: file.read_bytes() for file in (folder / ".shapeserve").rglob("*.*")}
+
+
+def test_a_whole_folder_is_imported(tmp_path):
+    model, x, source = dense(40, 30), floats(2, 40), folder_of(tmp_path / ".source")
+    save_with_external_data(model, source / "model.onnx")
+    files = {f"7/model.onnx/{file.name}": file.read_bytes() for file in source.iterdir()}
+    config = {"maxBatchSize": 4, "output": [{"name": "y", "dims": ["30"], "label_filename": "l"}]}
+
+    load(tmp_path, config, files | {"l": b"a\nb", "2/model.onnx": scale(1)})
+
+    np.testing.assert_allclose(answer(tmp_path, x), oracle(model, {"x": x})["y"], rtol=1e-5)
+    assert (served(tmp_path).version, served(tmp_path).loaded.labels) == ("7", {"y": ("a", "b")})
+    assert described(tmp_path)["max_batch_size"] == 4
+
+
+def test_files_replace_what_was_there_until_a_plain_load(tmp_path):
+    model_folder(tmp_path / "m", "max_batch_size: 2", {"5/model.onnx": scale(5)})
+
+    for factor in (2, 3):
+        load(tmp_path, {}, {"1/model.onnx": scale(factor)})
+        assert (served(tmp_path).version, answer(tmp_path)) == ("1", factor)
+    load(tmp_path, {"max_batch_size": 6})
+    assert (described(tmp_path)["max_batch_size"], answer(tmp_path)) == (6, 3)
+    assert len(stored(tmp_path)) == 2
+
+    load(tmp_path, None)
+    assert (described(tmp_path)["max_batch_size"], answer(tmp_path)) == (2, 5)
+    assert len(stored(tmp_path)) == 1
+
+
+def test_a_config_alone_overrides_the_folders_until_that_is_edited(tmp_path):
+    files = {"1/model.onnx": scale(1), "1/other.onnx": scale(2), "2/model.onnx": scale(3)}
+    model_folder(tmp_path / "m", "sequence_batching {}", files)
+
+    load(tmp_path, {"version_policy": {"specific": {"versions": [1]}}})
+    assert answer(tmp_path) == 1
+    load(tmp_path, {"default_model_filename": "other.onnx"})
+    assert answer(tmp_path) == 2
+
+    (tmp_path / "m/config.pbtxt").write_text("")
+    assert answer(tmp_path) == 3
+
+
+def test_an_imported_model_takes_uploads_and_can_be_deleted(tmp_path):
+    load(tmp_path, None, {"3/model.onnx": scale(2), "config.pbtxt": b"max_batch_size: 5"})
+
+    run(tmp_path, lambda r: Changes(r).update_weights("m", {"k": np.array(4, np.float32)}))
+    assert (served(tmp_path).version, answer(tmp_path)) == ("4", 4)
+    assert described(tmp_path)["max_batch_size"] == 5
+
+    run(tmp_path, lambda registry: Changes(registry).delete("m", "4"))
+    assert answer(tmp_path) == 2
+    run(tmp_path, lambda registry: Changes(registry).delete("m", None))
+    assert [file.name for file in stored(tmp_path)] == ["state.json"]
+    with pytest.raises(errors.NotFound):
+        load(tmp_path, {})
+
+
+GOOD = {"1/model.onnx": scale(3)}
+
+
+@pytest.mark.parametrize(
+    ("config", "files", "message"),
+    [
+        ("{", GOOD, "the config: Expecting"),
+        ("[]", GOOD, "expected a JSON object"),
+        ("[" * 100_000, GOOD, "the config"),
+        ({"max_bach_size": 1}, GOOD, "did you mean 'max_batch_size'"),
+        ({"input": 3}, GOOD, "input"),
+        ({"name": "\ud800"}, GOOD, "the config"),
+        ({"backend": "python"}, {}, "backend 'python'"),
+        ({"input": [{"name": "x", "data_type": "TYPE_BOOL"}]}, {}, "TYPE_BOOL"),
+        ({"output": [{"name": "y", "label_filename": "l"}]}, GOOD, "not among the model's files"),
+        ({}, {"model.onnx": scale(3)}, "no numbered folder holds"),
+        ({}, {"1/model.onnx": b"junk"}, "not an ONNX"),
+        ({"version_policy": {"all": {}}}, {"1/model.onnx": b"", "2/model.onnx": scale(3)}, "empty"),
+        ({}, {"1/model.onnx": naming_external_data("../../state.json")}, "outside"),
+        ({}, {"1/model.onnx": naming_external_data("w"), "w": bytes(16)}, "not in the model's"),
+        ({}, GOOD | {"1//model.onnx": b""}, "given twice"),
+        ({}, {str(n): b"" for n in range(300)}, "at most 256 files"),
+        *(({}, GOOD | {key: b""}, "outside") for key in ("../x", "/x", "1/../../x", "", "a\0")),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_bad_import_changes_nothing(tmp_path, config, files, message):
+    load(tmp_path, {}, {"1/model.onnx": scale(2)})
+    before = stored(tmp_path)
+
+    with pytest.raises(errors.ShapeserveError, match=message) as raised:
+        load(tmp_path, config, files)
+
+    assert raised.value.status in (400, 413)
+    assert (stored(tmp_path), answer(tmp_path)) == (before, 2)
+
+
+def test_models_without_a_config_are_described_from_their_signatures(tmp_path):
+    folder_of(tmp_path, m=dense(), static=STATIC_CNN, vector=LOOKUP)
+
+    batched, static, vector = (described(tmp_path, id) for id in ("m", "static", "vector"))
+
+    assert (batched["max_batch_size"], batched["dynamic_batching"]) == (64, {})
+    assert batched["input"] == [{"name": "x", "data_type": "TYPE_FP32", "dims": ["4"]}]
+    assert static["input"][0]["dims"] == ["1", "2", "8", "8"]
+    assert vector["input"] == [{"name": "ids", "data_type": "TYPE_INT64", "dims": ["-1"]}]
+    assert not {"max_batch_size", "dynamic_batching"} & {*static, *vector}
+
+
+def test_a_description_keeps_what_clients_read_and_follows_a_resize(tmp_path):
+    config = """max_batch_size: 8 response_cache { enable: true }
+        parameters { key: "intra_op_thread_count" value { string_value: "3" } }
+        input { name: "x" dims: [2, 2, 1] format: FORMAT_NHWC reshape { shape: 4 } }"""
+    model_folder(tmp_path / "m", config, {"1/model.onnx": dense()})
+
+    before = described(tmp_path)
+    spec = InputSpec([5, 2, 2, 1], name="x")
+    run(tmp_path, lambda registry: Changes(registry).resize("m", [spec]))
+    after = described(tmp_path)
+
+    x = {"name": "x", "data_type": "TYPE_FP32", "format": "FORMAT_NHWC"}
+    assert before["input"] == [x | {"dims": ["2", "2", "1"], "reshape": {"shape": ["4"]}}]
+    assert (before["max_batch_size"], "response_cache" in before) == (8, False)
+    assert before["parameters"] == {"intra_op_thread_count": {"string_value": "3"}}
+    assert served(tmp_path).loaded.program.origin.context.threads == 3
+    assert (after["input"], "max_batch_size" in after) == ([x | {"dims": list("5221")}], False)
+
+
+def test_the_schema_is_not_built_for_a_folder_without_configs(tmp_path):
+    script = """if True:
+        import pathlib, sys, shapeserve.serving.changes, shapeserve.serving.folder as folder
+        folder.Folder(pathlib.Path(sys.argv[1]), None)
+        sys.exit("shapeserve.serving.triton.schema" in sys.modules)"""
+    folder_of(tmp_path / "m/1", model=scale(1))
+
+    assert subprocess.run([sys.executable, "-c", script, tmp_path]).returncode == 0

@@ -1,0 +1,81 @@
+"""`reshape`, and outputs that a config leaves out: every feature sees what the caller sees."""
+
+import numpy as np
+import pytest
+
+from tests.support.graphs import STATIC_CNN, dense, floats, graph, oracle
+from tests.support.server import npz, output, refusal
+
+RESHAPED_DENSE = """max_batch_size: 8
+    input { name: "x" dims: [2, 2] reshape { shape: [4] } }
+    output { name: "y" dims: [3, 1] reshape { shape: [3] } }"""
+
+
+@pytest.mark.parametrize("opset", [11, 21])
+@pytest.mark.parametrize(
+    ("batch", "dims", "reshape", "declared", "sent", "inside"),
+    [
+        (8, [1], [], "[N]", (3, 1), (3,)),
+        (0, [1], [], "", (1,), ()),
+        (8, [6], [2, 3], "[N, 2, C]", (2, 6), (2, 2, 3)),
+        (8, [-1], [1, -1], "[N, 1, T]", (2, 5), (2, 1, 5)),
+        (8, [2, 4, -1, 6], [8, -1, 1, 6], "[N, 8, T, 1, 6]", (2, 2, 4, 5, 6), (2, 8, 5, 1, 6)),
+        (8, [-1, 2, -1], [1, -1, 1, 2, -1], "[N, 1, H, 1, 2, W]", (0, 3, 2, 4), (0, 1, 3, 1, 2, 4)),
+    ],
+)
+def test_callers_use_dims_and_the_graph_gets_the_reshape(
+    add, server, opset, batch, dims, reshape, declared, sent, inside
+):
+    last = "Softmax <axis = -1>" if len(inside) > 1 else "Neg"
+    model = graph(f"(float{declared} x) => (float{declared} y) {{ y = {last} (x) }}", opset)
+    shapes = f"dims: {dims} reshape {{ shape: {reshape} }}"
+    config = f'input {{ name: "x" {shapes} }} output {{ name: "y" {shapes} }}'
+    info, x = add(f"max_batch_size: {batch} {config}", model), floats(*sent)
+
+    reply = server.predict(info["id"], {"x": {"shape": sent, "data": x.ravel().tolist()}})
+
+    expected = oracle(model, {"x": x.reshape(inside)})["y"].reshape(sent)
+    np.testing.assert_allclose(output(reply), expected, rtol=1e-5, strict=True)
+    wire = [-1, *dims] if batch else dims
+    assert [info[side][0]["shape"] for side in ("inputs", "outputs")] == [wire, wire]
+    assert info["batching"]["enabled"] == bool(batch)
+
+
+def test_a_reshaped_model_is_resized_updated_and_exported(add, server):
+    id, x = add(RESHAPED_DENSE, dense())["id"], floats(12, 2, 2)
+    weights = floats(4, 3, seed=5)
+    expected = (x.reshape(12, 4) @ weights).reshape(12, 3, 1)
+
+    assert server.resize(id, {"x": [12, 2, 2]}).json()["outputs"][0]["shape"] == [12, 3, 1]
+    assert server.put(f"/models/{id}/weights", content=npz(w=weights)).json()["version"] == "2"
+
+    np.testing.assert_allclose(output(server.predict(id, x.tolist())), expected, rtol=1e-4)
+    exported = server.post(f"/models/{id}/export", json={}).content
+    np.testing.assert_allclose(oracle(exported, {"x": x})["y"], expected, rtol=1e-4)
+    assert server.delete(f"/models/{id}/resize").json()["inputs"][0]["shape_range"] == [[0, 8]]
+
+
+def test_a_reshaped_static_export_can_still_be_opened(add, server):
+    config = 'input { name: "x" dims: [1, 128] reshape { shape: [1, 2, 8, 8] } }'
+    id, x = add(config, STATIC_CNN)["id"], floats(3, 128)
+
+    assert server.resize(id, {"x": [-1, 128]}).json()["batching"]["enabled"]
+
+    rows = [oracle(STATIC_CNN, {"x": row.reshape(1, 2, 8, 8)})["y"][0] for row in x]
+    np.testing.assert_allclose(output(server.predict(id, x.tolist())), rows, rtol=1e-4)
+
+
+def test_only_the_listed_outputs_exist_and_tensors_are_in_the_configs_order(add, server):
+    model = graph(
+        """(float[N, 2] a, float[N, 2] b) => (float[N, 2] y, float total, float[N, 2] z) {
+            y = Neg(a)  total = ReduceSum <keepdims = 0> (b)  z = Abs(y)
+        }"""
+    )
+    tensors = 'input [{name: "b"}, {name: "a"}] output [{name: "z"}, {name: "y"}]'
+    info = add(f"max_batch_size: 4 {tensors}", model)
+    inputs = {"a": [[1, 2]], "b": [[3, 4]]}
+
+    assert [tensor["name"] for tensor in info["inputs"]] == ["b", "a"]
+    assert list(server.predict(info["id"], inputs).json()["outputs"]) == ["z", "y"]
+    refusal(server.predict(info["id"], inputs, outputs=["total"]), 400, "unknown_tensor")
+    assert info["batching"]["enabled"]

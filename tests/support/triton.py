@@ -1,0 +1,34 @@
+"""Triton's folders, and a registry in this process for what has no route of its own."""
+
+from contextlib import asynccontextmanager
+
+from shapeserve import Settings
+from shapeserve.serving.registry import Registry
+from shapeserve.serving.store import Store
+from shapeserve.serving.team import Team
+from tests.support.server import eventually
+
+
+def model_folder(folder, config, files):
+    """Appears whole, since a server may be watching. `files` are bytes by path."""
+    draft = folder.with_name(f".{folder.name}")
+    for name, content in {"config.pbtxt": config, **files}.items():
+        if content is not None:
+            (draft / name).parent.mkdir(parents=True, exist_ok=True)
+            (draft / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return draft.rename(folder)
+
+
+def settled(server, id):
+    eventually(lambda: server.info(id).get("state") in ("ready", "failed"))
+    return server.info(id)
+
+
+@asynccontextmanager
+async def registry_of(folder, **settings):
+    settings = Settings(path=folder, threads=1, **settings)
+    registry = Registry(settings, Team(), Store(settings.state_folder))
+    async with registry.running():
+        for entry in registry.entries.values():
+            await entry.settled()
+        yield registry
