@@ -6,23 +6,32 @@ from typing import Any
 from urllib.parse import quote
 
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import FileResponse, HTMLResponse
+from fastapi.responses import FileResponse, HTMLResponse, RedirectResponse
 
 from shapeserve import __version__
 from shapeserve.api.examples import example_inputs, request_schema
 from shapeserve.api.exchange import json_reply
+from shapeserve.api.routes import console
 from shapeserve.api.routes.context import USER, Server, respond
 from shapeserve.errors import NotFound
 from shapeserve.serving.served import Served
 
 router = APIRouter(include_in_schema=False)
+router.include_router(console.router)
 
 _ASSETS = ("swagger-ui.css", "swagger-ui-bundle.js")
 
 
 @router.get("/")
-async def index() -> dict[str, str]:
-    return {"name": "shapeserve", "version": __version__, "docs": "/docs", "models": "/models"}
+async def index(request: Request) -> Response:
+    """A browser is sent to the console. KServe's clients read `status` as a liveness probe."""
+    if "text/html" in request.headers.get("accept", "").lower():
+        response: Response = RedirectResponse("ui")  # relative, for the sake of a path prefix
+    else:
+        about = {"name": "shapeserve", "version": __version__, "status": "alive"}
+        response = respond(json_reply(about | {"docs": "/docs", "models": "/models"}))
+    response.headers["vary"] = "accept"
+    return response
 
 
 @router.get("/docs")

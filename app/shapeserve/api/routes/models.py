@@ -1,7 +1,10 @@
 """Look at models, and change them."""
 
+from typing import Any
+
 from fastapi import APIRouter
 
+from shapeserve.api.examples import example_inputs
 from shapeserve.api.routes.context import (
     AS_ADMIN,
     AS_USER,
@@ -28,6 +31,12 @@ async def list_models(server: Server) -> ModelList:
 @router.get("/{id}", **AS_USER)
 async def describe_model(id: str, server: Server) -> ModelInfo:
     return ModelInfo.of(server.registry.entry(id))
+
+
+@router.get("/{id}/example", **AS_USER)
+async def example_request(id: str, server: Server, version: str | None = None) -> dict[str, Any]:
+    """A body for `predict` that fits the signature, with made-up values."""
+    return {"inputs": example_inputs(await server.registry.serving(id, version))}
 
 
 @router.put("/{id}", openapi_extra=FILE_BODY, **AS_ADMIN)

@@ -1,0 +1,73 @@
+// Calls to the server, which ask for a key when they are refused for want of one.
+
+import { parseJson } from "./json.js";
+import { askForKey, authorization } from "./keys.js";
+import { Problem } from "./problem.js";
+
+const ROOT = new URL("..", import.meta.url);
+const POLL_TIMEOUT_MS = 15_000;
+
+export function modelPath(id, ...rest) {
+  return ["models", ...[id, ...rest].map(encodeURIComponent)].join("/");
+}
+
+/**
+ * The reply's body as a Blob. `role` is "api" or "admin". A `background` call is one that the user
+ * did not make, so it opens no dialog and does not wait for long.
+ */
+export async function send(path, options = {}) {
+  const { role = "api", background = false } = options;
+  for (;;) {
+    const key = authorization(role);
+    try {
+      return await sendOnce(path, options, key);
+    } catch (problem) {
+      // A 403 with no key sent means that the server has none, and admits only local callers.
+      const keyWouldHelp = problem.status === 401 || (problem.status === 403 && key);
+      if (background || !keyWouldHelp || !(await askForKey(role, problem))) throw problem;
+    }
+  }
+}
+
+export async function sendForJson(path, options) {
+  return parseJson(await (await send(path, options)).text());
+}
+
+/** The key is settled first, so that a large body is sent only once. */
+export async function sendAsAdmin(method, path, body) {
+  if (body instanceof Blob) await requireAdmin();
+  return sendForJson(path, { method, body, role: "admin" });
+}
+
+export async function requireAdmin() {
+  await send("ui/admin", { role: "admin" });
+}
+
+async function sendOnce(path, { method = "GET", body, type, background }, key) {
+  const headers = { ...(key && { authorization: key }), ...(type && { "content-type": type }) };
+  const signal = background ? AbortSignal.timeout(POLL_TIMEOUT_MS) : undefined;
+  const request = { method, body, headers, signal, cache: "no-store" };
+  let reply, content;
+  try {
+    reply = await fetch(new URL(path, ROOT), request);
+    content = await reply.blob();
+  } catch {
+    // A browser does not tell these causes apart.
+    const hint = "or the file is past the server's size limit, or has changed since it was chosen";
+    throw new Problem("the server is not answering", { hint: body instanceof Blob ? hint : "" });
+  }
+  if (!reply.ok) throw readRefusal(reply.status, await content.text());
+  return content;
+}
+
+function readRefusal(status, text) {
+  try {
+    const { error, code, hint } = JSON.parse(text);
+    const suffix = `; ${hint}`;
+    const message = hint && error.endsWith(suffix) ? error.slice(0, -suffix.length) : error;
+    if (typeof message === "string") return new Problem(message, { hint, code, status });
+  } catch {
+    // It is a proxy's page, not our JSON.
+  }
+  return new Problem(`the reply was HTTP ${status}`, { status });
+}

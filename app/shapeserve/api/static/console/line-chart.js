@@ -1,0 +1,62 @@
+// Lines over a shared x axis. The SVG stretches to its box, and the text around it does not.
+
+import { el } from "./dom.js";
+
+const SIZE = 100;
+const ROUND_TOPS = [1, 2, 4, 6, 8, 10];
+
+/**
+ * Each of `series` is `{ name, kind, points }`, where a point is `[x, y]` and a y of null is a gap.
+ * `kind` is a class of plots.css. The legend has each series' latest value.
+ */
+export function lineChart({ title, series, from, to, fromText, toText, format }) {
+  const values = series.flatMap(({ points }) => points.map(([, y]) => y).filter(Number.isFinite));
+  const [least, most] = [Math.min(0, ...values), Math.max(0, ...values)];
+  const bottom = least < 0 ? -roundUp(-least) : 0; // a graph's own loss may be negative
+  const top = most > 0 || bottom === 0 ? roundUp(most || 1) : 0;
+  const place = ([x, y]) =>
+    [(x - from) / (to - from || 1), (top - y) / (top - bottom)]
+      .map((share) => (SIZE * share).toFixed(2))
+      .join(" ");
+
+  const lines = series.map(({ kind, points }) =>
+    el("path", { class: `line ${kind}`, d: pathThrough(points, place) }),
+  );
+  const grid = [0, SIZE / 2, SIZE].map((y) => `M0 ${y}H${SIZE}`).join("");
+  const box = {
+    viewBox: `0 0 ${SIZE} ${SIZE}`,
+    preserveAspectRatio: "none",
+    "aria-hidden": "true",
+  };
+  const ticks = (kind, texts) =>
+    el(
+      "div",
+      { class: kind, "aria-hidden": "true" },
+      texts.map((text) => el("span", {}, text)),
+    );
+  const legend = series.map(({ name, kind, points }) => {
+    const [, latest] = points.findLast(([, y]) => Number.isFinite(y)) ?? [];
+    const value = latest === undefined ? "–" : format(latest);
+    return el("span", { class: `key ${kind}` }, el("strong", {}, value), ` ${name}`);
+  });
+  return el(
+    "figure",
+    { class: "chart", "aria-label": title },
+    el("figcaption", {}, el("h2", {}, title), el("div", { class: "row" }, legend)),
+    ticks("y-ticks", values.length ? [format(top), format(bottom)] : []),
+    el("svg", box, el("path", { class: "grid", d: grid }), lines.toReversed()),
+    ticks("x-ticks", [fromText, toText]),
+  );
+}
+
+/** Each run starts with a step of no length, which a round cap draws as a dot. */
+function pathThrough(points, place) {
+  const isDrawn = (point) => Number.isFinite(point?.[1]);
+  const step = (point, at) => (isDrawn(points[at - 1]) ? `L${place(point)}` : `M${place(point)}h0`);
+  return points.map((point, at) => (isDrawn(point) ? step(point, at) : "")).join("");
+}
+
+function roundUp(value) {
+  const power = 10 ** Math.floor(Math.log10(value));
+  return power * (ROUND_TOPS.find((top) => top * power >= value) ?? 10);
+}

@@ -1,0 +1,11 @@
+/** A failure that the user can act on: the server's refusal, or a mistake in a form. */
+export class Problem extends Error {
+  constructor(message, { hint, code, status } = {}) {
+    super(message);
+    Object.assign(this, { hint, code, status });
+  }
+
+  get isAboutAccess() {
+    return this.status === 401 || this.status === 403;
+  }
+}

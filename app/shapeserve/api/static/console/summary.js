@@ -1,0 +1,52 @@
+// What a model is: its state, what went wrong, its signature and the batching verdict.
+
+import { el, stateBadge } from "./dom.js";
+import { messageBox, noticeBox, sentence } from "./feedback.js";
+import { specTable } from "./specs.js";
+
+export function isServing(model) {
+  return model.outputs.length > 0;
+}
+
+export function summary(model) {
+  const tags = [`version ${model.version}`, model.device, model.provider];
+  if (model.encrypted) tags.push("encrypted");
+  const heading = el(
+    "div",
+    { class: "row heading" },
+    el("h1", {}, model.id),
+    stateBadge(model.state),
+    tags.map((tag) => tag && el("span", { class: "tag" }, tag)),
+  );
+  return [
+    heading,
+    model.reason && failure(model),
+    model.notices?.map(noticeBox),
+    isServing(model) && signature(model),
+  ];
+}
+
+function failure(model) {
+  const title = isServing(model)
+    ? "The newest file failed to load, so an earlier one is serving"
+    : "This model failed to load";
+  return messageBox("bad", el("strong", {}, title), el("p", {}, model.reason));
+}
+
+function signature(model) {
+  const { batching, resize } = model;
+  const defaults = (model.optional_inputs ?? []).map((spec) => ({ ...spec, optional: true }));
+  const part = (title, ...content) => el("div", {}, el("h2", {}, title), content);
+  const verdict = (word, reason) => el("p", {}, el("strong", {}, `${word}. `), sentence(reason));
+  return el(
+    "section",
+    { class: "card signature", "aria-label": "Signature" },
+    part("Inputs", specTable([...model.inputs, ...defaults], "Inputs")),
+    part("Outputs", specTable(model.outputs, "Outputs")),
+    part(
+      "Batching",
+      verdict(batching.enabled ? "On" : "Off", batching.reason),
+      resize && verdict(`Resized, ${resize.method.replaceAll("_", " ")}`, resize.reason),
+    ),
+  );
+}

@@ -1,0 +1,79 @@
+"""A browser page on the console, which notes everything that must never happen there."""
+
+import re
+from urllib.parse import urlencode
+
+from playwright.sync_api import expect
+
+PATIENCE_MS = 60_000
+# Chromium logs each refusal and each lost connection, whether or not the page deals with it.
+_FAILED_LOAD = re.compile(r"Failed to load resource: (?:.* status of (\d+)|(net)::)")
+_REPORT_VIOLATIONS = """addEventListener("securitypolicyviolation", (event) =>
+    console.error(`${event.violatedDirective} blocked ${event.blockedURI}`))"""
+
+expect.set_options(timeout=PATIENCE_MS)
+
+
+class Console:
+    def __init__(self, page, root, expected):
+        """`expected` holds the statuses that the test provokes, and "net" for a lost server."""
+        self.page, self.root, self.faults, self.urls = page, root, [], []
+        self._expected = set(map(str, expected))
+        page.set_default_timeout(PATIENCE_MS)
+        page.add_init_script(_REPORT_VIOLATIONS)
+        page.on("console", self._logged)
+        page.on("pageerror", lambda error: self.faults.append(error.stack or error.message))
+        page.on("request", lambda request: self.urls.append(request.url))
+        page.route(self._leaves_the_server, self._stop)
+
+    def _logged(self, message):
+        failed = _FAILED_LOAD.match(message.text)
+        if message.type == "error" and not (failed and self._expected & set(failed.groups())):
+            self.faults.append(f"{message.text} at {message.location['url']}")
+
+    def _leaves_the_server(self, url):
+        return not url.startswith((f"{self.root}/", "blob:", "data:"))
+
+    def _stop(self, route):
+        self.faults.append(f"a request for {route.request.url}")
+        route.abort()
+
+    def open(self, model, tab="predict"):
+        self.page.goto(f"{self.root}/ui#{urlencode({'model': model, 'tab': tab})}")
+        expect(self.page.get_by_role("heading", level=1)).to_have_text(model)
+        expect(self.role("tab", tab.title())).to_have_attribute("aria-selected", "true")
+        return self
+
+    def role(self, role, name):
+        return self.page.get_by_role(role, name=name, exact=True)
+
+    def click(self, name):
+        self.role("button", name).click()
+
+    def answer(self, name):
+        """Press a button of the dialog that is open."""
+        self.page.get_by_role("dialog").get_by_role("button", name=name, exact=True).click()
+
+    def shows(self, text):
+        expect(self.page.locator("body")).to_contain_text(text, use_inner_text=True)
+
+    def choose_file(self, name, content, media_type=""):
+        with self.page.expect_file_chooser() as chooser:
+            self.click("Choose a file")
+        chooser.value.set_files(upload(name, content, media_type))
+
+    def run(self, body=None):
+        """Send this text, or else the example, and return the place of the reply."""
+        editor = self.role("textbox", "Request")
+        expect(editor).not_to_have_value("")
+        if body is not None:
+            editor.fill(body)
+        self.click("Run")
+        return self.role("region", "Reply")
+
+    def is_wider_than_the_screen(self):
+        return self.page.evaluate("document.documentElement.scrollWidth > innerWidth")
+
+
+def upload(name, content, media_type=""):
+    return {"name": name, "mimeType": media_type, "buffer": content}
