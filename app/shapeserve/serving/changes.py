@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -11,17 +10,17 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from shapeserve.errors import InvalidRequest, InvalidState, StorageFailed, quote
-from shapeserve.files import sync_folder
 from shapeserve.formats.model_file import ModelFile
 from shapeserve.formats.writing import to_bytes
 from shapeserve.graph.weights import embed_external_data
+from shapeserve.serving.draft import Draft
 from shapeserve.serving.folder import Found
 from shapeserve.serving.loading import Attempt
 from shapeserve.serving.plans import Plan, Recipe, is_outdated, make_plan
 from shapeserve.serving.registry import Registry
 from shapeserve.serving.served import Served
+from shapeserve.serving.spooling import write_chunks, write_whole
 from shapeserve.serving.state import Imported, Record, StoredResize
-from shapeserve.serving.store import storage_errors
 from shapeserve.tensors.dtypes import Array
 from shapeserve.tensors.resizing import resize_inputs
 from shapeserve.tensors.spec import InputSpec
@@ -29,30 +28,6 @@ from shapeserve.tensors.spec import InputSpec
 log = logging.getLogger(__name__)
 
 _NEW_ID = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._-]{0,127}")
-_WRITE_BYTES = 1 << 20
-
-
-class Draft:
-    """A change being worked out under the lock."""
-
-    def __init__(self, record: Record, serving: Attempt | None) -> None:
-        self.record = record
-        self.forget = False
-        self.serving = serving  # a loaded model to start from
-        self.must_load = False  # even if the newest version stays what it is
-        self.checks_older = False  # whether the other versions must load too
-
-    def update(self, **fields: Any) -> None:
-        self.record = self.record.model_copy(update=fields)
-
-    def drop_versions(self) -> None:
-        """Forget all that is stored by version, when the numbers come to mean other files."""
-        self.update(uploads={}, resizes={}, withdrawn=[])
-
-    def drop_import(self) -> None:
-        if self.record.imported and self.record.imported.files:
-            self.drop_versions()
-        self.update(imported=None)
 
 
 class Changes:
@@ -88,7 +63,7 @@ class Changes:
     async def upload(self, id: str, chunks: AsyncIterator[bytes]) -> None:
         self._check_id(id)
         with self._store.new_file() as file:
-            await _receive(chunks, file)
+            await write_chunks(chunks, file)
 
             async def edit(draft: Draft) -> None:
                 self._check_id(id)
@@ -115,7 +90,7 @@ class Changes:
             stored = {}
             for path, content in files.items():
                 file = held.enter_context(self._store.new_file())
-                await asyncio.to_thread(_write, file, bytearray(content), last=True)
+                await write_whole(content, file)
                 stored[path] = Path(file.name).name
 
             async def edit(draft: Draft) -> None:
@@ -162,7 +137,7 @@ class Changes:
                     job_check(served, Path(file.name).name)
                     source = replace(source, for_training=True)
                 content = await asyncio.to_thread(_standing_alone, source)
-                await asyncio.to_thread(_write, file, bytearray(content), last=True)
+                await write_whole(content, file)
                 resized = served.attempt.recipe.resize is not None
                 resize = draft.record.resizes.get(int(served.version)) if resized else None
                 self._add_version(id, draft, file, resize)
@@ -311,21 +286,3 @@ def _standing_alone(source: ModelFile) -> bytes:
 
 def _without(items: dict[int, Any], *numbers: int) -> dict[int, Any]:
     return {number: item for number, item in items.items() if number not in numbers}
-
-
-async def _receive(chunks: AsyncIterator[bytes], file: BinaryIO) -> None:
-    pending = bytearray()
-    async for chunk in chunks:
-        pending += chunk
-        if len(pending) >= _WRITE_BYTES:
-            await asyncio.to_thread(_write, file, pending)
-    await asyncio.to_thread(_write, file, pending, last=True)
-
-
-def _write(file: BinaryIO, pending: bytearray, *, last: bool = False) -> None:
-    with storage_errors():
-        while pending:
-            del pending[: file.write(pending)]
-        if last:
-            os.fsync(file.fileno())
-            sync_folder(Path(file.name).parent)

@@ -13,12 +13,10 @@ from pathlib import Path
 from shapeserve.errors import InvalidModel, InvalidSettings, listing
 from shapeserve.formats.operators import entry_names, is_description
 from shapeserve.formats.source import Stamp, stamp
-from shapeserve.serving.triton.config import TritonConfig
+from shapeserve.serving.triton.config import CONFIG_FILE, MODEL_FILE, TritonConfig
 
 # In order of preference. The last three cannot load, and are listed so that they can say why.
 MODEL_SUFFIXES = (".onnx", ".mindir", ".json", ".ms", ".om", ".air")
-MODEL_FILE = "model.onnx"
-TRITON_FILE = "config.pbtxt"
 _SNIFFED_BYTES = 1 << 16
 
 
@@ -132,7 +130,7 @@ def triton_config(file: UserFile) -> TritonConfig | str:
 
 def _model_folder(folder: Path, *, lone: bool) -> Found:
     """If `lone`, the model may also lie right in the folder, without a number."""
-    triton = _user_file(folder / TRITON_FILE)
+    triton = _user_file(folder / CONFIG_FILE)
     config = triton_config(triton) if triton else None
     name = config.model_file if isinstance(config, TritonConfig) else None
     versions = versions_in(folder, name, lone=lone)

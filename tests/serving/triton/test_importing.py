@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import shutil
 import subprocess
 import sys
 
@@ -13,6 +14,7 @@ from shapeserve import InputSpec, errors
 from shapeserve.serving.changes import Changes
 from shapeserve.serving.triton.describe import model_config
 from tests.support.graphs import (
+    FIXTURES,
     LOOKUP,
     STATIC_CNN,
     dense,
@@ -180,6 +182,37 @@ def test_a_description_keeps_what_clients_read_and_follows_a_resize(tmp_path):
     assert before["parameters"] == {"intra_op_thread_count": {"string_value": "3"}}
     assert served(tmp_path).loaded.program.origin.context.threads == 3
     assert (after["input"], "max_batch_size" in after) == ([x | {"dims": list("5221")}], False)
+
+
+@pytest.mark.parametrize("place", ["m.onnx", "m/model.onnx", "m/3/model.onnx"])
+def test_a_description_can_be_edited_and_loaded_back(tmp_path, place):
+    (tmp_path / place).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / place).write_bytes(dense())
+    edited = described(tmp_path) | {"max_batch_size": 3}
+
+    load(tmp_path, edited)
+
+    assert described(tmp_path) == edited
+
+
+def test_a_resize_from_before_configs_were_read_still_applies(tmp_path):
+    model_folder(tmp_path / "m", "max_batch_size: 2", {"1/model.onnx": dense()})
+    run(tmp_path, lambda registry: Changes(registry).resize("m", [InputSpec([5, 4])]))
+    state = json.loads((file := tmp_path / ".shapeserve/state.json").read_text())
+    del state["models"]["m"]["imported"], state["models"]["m"]["resizes"]["1"]["triton_inputs"]
+    file.write_text(json.dumps(state))
+
+    assert served(tmp_path).signature.shapes() == {"x": [5, 4]}
+
+
+def test_the_frozen_sample_of_an_import_opens_whole(tmp_path):
+    shutil.copytree(FIXTURES / "state-1-import", tmp_path / ".shapeserve")
+
+    model = served(tmp_path)
+
+    assert (model.version, model.loaded.labels) == ("2", {"y": ("low", "high")})
+    assert model.signature.shapes() == {"x": [3, 1]}
+    assert answer(tmp_path).tolist() == [[7]]
 
 
 def test_the_schema_is_not_built_for_a_folder_without_configs(tmp_path):

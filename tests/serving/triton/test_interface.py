@@ -1,11 +1,13 @@
 """`reshape`, and outputs that a config leaves out: every feature sees what the caller sees."""
 
 import numpy as np
+import onnx
 import pytest
 
 from tests.support.graphs import STATIC_CNN, dense, floats, graph, oracle
 from tests.support.server import npz, output, refusal
 
+W = floats(4, 3)
 RESHAPED_DENSE = """max_batch_size: 8
     input { name: "x" dims: [2, 2] reshape { shape: [4] } }
     output { name: "y" dims: [3, 1] reshape { shape: [3] } }"""
@@ -53,6 +55,20 @@ def test_a_reshaped_model_is_resized_updated_and_exported(add, server):
     exported = server.post(f"/models/{id}/export", json={}).content
     np.testing.assert_allclose(oracle(exported, {"x": x})["y"], expected, rtol=1e-4)
     assert server.delete(f"/models/{id}/resize").json()["inputs"][0]["shape_range"] == [[0, 8]]
+
+
+def test_an_old_graph_that_lists_its_weights_as_inputs_is_reshaped(add, server):
+    model = onnx.load_from_string(
+        graph("(float[1, 4] x, float[4, 3] w) => (float[1, 3] y) { y = MatMul(x, w) }", 7, w=W)
+    )
+    model.ir_version = 3
+    config = """input { name: "x" dims: [4] reshape { shape: [1, 4] } }
+        output { name: "y" dims: [3] reshape { shape: [1, 3] } }"""
+
+    info = add(config, model.SerializeToString())
+
+    assert "optional_inputs" not in info
+    assert output(server.predict(info["id"], [1, 0, 0, 0])).tolist() == W[0].tolist()
 
 
 def test_a_reshaped_static_export_can_still_be_opened(add, server):

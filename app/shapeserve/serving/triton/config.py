@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from shapeserve.graph.interface import Interface, Reshape, Sizes
 
+MODEL_FILE = "model.onnx"
+CONFIG_FILE = "config.pbtxt"
 _MAX_INSTANCES = 16  # in one worker
 
 
@@ -28,7 +30,7 @@ class TritonConfig:
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
     label_files: dict[str, str]  # by output
-    model_file: str | None
+    model_file: str | None  # if it is not the usual one
     versions: int | tuple[int, ...] | None  # so many of the newest, or these, or all
     threads: int | None
     instances: int

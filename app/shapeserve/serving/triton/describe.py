@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from shapeserve.protos import Message
 from shapeserve.serving.served import Served
+from shapeserve.serving.triton.config import MODEL_FILE
 from shapeserve.serving.triton.schema import ModelConfig
 from shapeserve.serving.triton.tensors import data_type_of
 from shapeserve.tensors.signature import Port
@@ -24,7 +25,7 @@ def model_config(served: Served) -> Message:
         max_batch_size=_max_batch_size(served),
         **_fields(given, _ECHOED),
     )
-    config.default_model_filename = given.default_model_filename or "model.onnx"
+    config.default_model_filename = given.default_model_filename or MODEL_FILE
     if triton is None:
         config.version_policy.all.SetInParent()
     elif isinstance(triton.versions, int):

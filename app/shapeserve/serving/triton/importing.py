@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from shapeserve.errors import InvalidRequest, TooLarge, quote
 from shapeserve.formats.source import inner_path
-from shapeserve.serving.folder import TRITON_FILE
+from shapeserve.serving.triton.config import CONFIG_FILE
 from shapeserve.serving.triton.reading import as_json, read_json
 
 _MAX_FILES = 256  # each is held open until the change is stored
@@ -30,7 +30,7 @@ def check_import(
         if path in named:
             raise InvalidRequest(f"the file {quote(path)} is given twice")
         named[path] = content
-    among_files = named.pop(TRITON_FILE, b"")
+    among_files = named.pop(CONFIG_FILE, b"")
     text = as_json(among_files if config is None else config)
     read_json(text)
     return text, named

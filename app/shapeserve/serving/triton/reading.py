@@ -12,7 +12,7 @@ from shapeserve.formats.source import inner_path
 from shapeserve.graph.interface import Reshape
 from shapeserve.protos import Message
 from shapeserve.serving.text_files import decode, read_text
-from shapeserve.serving.triton.config import Tensor, TritonConfig
+from shapeserve.serving.triton.config import MODEL_FILE, Tensor, TritonConfig
 from shapeserve.serving.triton.schema import SCHEMA, ModelConfig
 from shapeserve.serving.triton.support import THREADS_PARAMETER, ignored, refusals
 from shapeserve.tensors.convert import MAX_RANK
@@ -74,6 +74,7 @@ def _interpret(config: Message, origin: str) -> TritonConfig:
     try:
         if config.max_batch_size < 0:
             raise ValueError("max_batch_size cannot be negative")
+        model_file = _file(config, "default_model_filename")
         return TritonConfig(
             origin=origin,
             message=config.SerializeToString(deterministic=True),
@@ -84,7 +85,7 @@ def _interpret(config: Message, origin: str) -> TritonConfig:
             label_files={
                 o.name: _file(o, "label_filename") for o in config.output if o.label_filename
             },
-            model_file=_file(config, "default_model_filename") or None,
+            model_file=None if model_file in ("", MODEL_FILE) else model_file,
             versions=_versions(config.version_policy),
             threads=_threads(config),
             instances=sum(max(group.count, 1) for group in config.instance_group) or 1,

@@ -6,17 +6,10 @@ from functools import lru_cache
 from pathlib import Path, PurePosixPath
 
 from shapeserve.errors import InvalidSettings, quote
-from shapeserve.serving.folder import (
-    MODEL_FILE,
-    Found,
-    UserFile,
-    is_version,
-    triton_config,
-    versions_in,
-)
-from shapeserve.serving.state import Imported, Record
+from shapeserve.serving.folder import Found, UserFile, is_version, triton_config, versions_in
+from shapeserve.serving.state import Record
 from shapeserve.serving.store import Store
-from shapeserve.serving.triton.config import TritonConfig
+from shapeserve.serving.triton.config import MODEL_FILE, TritonConfig
 
 _MAX_NOTICED = 32
 
@@ -43,7 +36,8 @@ def read_repository(id: str, found: Found, record: Record, store: Store) -> Repo
         return Repository(versions)
     if isinstance(config, str):
         return Repository(versions, problem=config)
-    files = {name: store.file(stored) for name, stored in _files(record.imported).items()}
+    stored = record.imported.files if record.imported else {}
+    files = {name: store.file(file) for name, file in stored.items()}
     try:
         present = _present(config, found, record, files)
         versions = {number: present[number] for number in config.choose_versions(present)}
@@ -56,10 +50,6 @@ def read_repository(id: str, found: Found, record: Record, store: Store) -> Repo
     except InvalidSettings as error:
         return Repository(versions, problem=f"{config.origin}: {error}")
     return Repository(versions, config, labels, None, _notices(id, config, versions, record))
-
-
-def _files(imported: Imported | None) -> Mapping[str, str]:
-    return imported.files if imported else {}
 
 
 @lru_cache(maxsize=4096)
@@ -80,8 +70,7 @@ def _present(
     elif record.imported and found.folder:
         # The folder was listed for the file that its own configuration names.
         versions = versions_in(found.folder, config.model_file)
-        versions = versions if versions or config.model_file else dict(found.versions)
-    elif record.imported and config.model_file not in (None, MODEL_FILE):
+    elif record.imported and config.model_file:
         raise InvalidSettings("default_model_filename needs a model with a folder of its own")
     else:
         versions = dict(found.versions)
