@@ -3,14 +3,16 @@
 import difflib
 import reprlib
 from collections.abc import Collection, Sequence
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from pydantic import ValidationError
+if TYPE_CHECKING:  # the client has no other use for pydantic
+    from pydantic import ValidationError
 
 __all__ = [
     "DeadlineExceeded",
     "DtypeMismatch",
     "Forbidden",
+    "HookFailed",
     "InferenceFailed",
     "InvalidModel",
     "InvalidRequest",
@@ -179,6 +181,12 @@ class DeadlineExceeded(ShapeserveError):
     code, status = "deadline_exceeded", 504
 
 
+class HookFailed(ShapeserveError):
+    """The operator's `preprocess` or `postprocess` has a bug."""
+
+    code, status = "hook_failed", 500
+
+
 _MAX_QUOTED = 120
 _MAX_LISTED = 12
 _brief = reprlib.Repr()
@@ -205,7 +213,7 @@ def suggest(name: object, known: Collection[str], what: str) -> str:
     return f"did you mean {quote(by_lower[close[0]])}? ({choices})" if close else choices
 
 
-def explain(error: ValidationError, keys: Sequence[str] = ()) -> str:
+def explain(error: "ValidationError", keys: Sequence[str] = ()) -> str:
     """pydantic's most telling complaint as one line; `keys` are offered for a misspelt key."""
     problems = error.errors(include_url=False, include_input=False)
     # A misspelt key also shows as a missing one, and the misspelling is the cause.

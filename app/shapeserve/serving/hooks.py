@@ -1,18 +1,149 @@
-"""The operator's own code around a model: `preprocess` and `postprocess`."""
+"""The operator's own code around a model: load it, and run it where it can hold up nothing else."""
 
-import runpy
-from collections.abc import Callable
-from dataclasses import dataclass
+import asyncio
+import inspect
+import itertools
+import logging
+import re
+import sys
+import traceback
+import weakref
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import Any, TypeVar
+
+from shapeserve.errors import HookFailed, InvalidSettings, Overloaded, ShapeserveError
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_CALLS_AT_ONCE = 8
+# A thread cannot be stopped, so a call that outlives its request gives up its turn but not this.
+_MAX_THREADS = 32
+_MAX_REASON = 300
+_FOLDERS = re.compile(r"""(?<=['"(])/[^'")]*/|(?<!\w)/[^\s'"]*/""")
+_FORMS = {"preprocess": "(request)", "postprocess": "(outputs) or (outputs, request)"}
+
+_module_numbers = itertools.count(1)
 
 
-@dataclass(frozen=True)
 class Hooks:
-    preprocess: Callable[..., Any] | None
-    postprocess: Callable[..., Any] | None
+    """One load of a hooks file, with threads that no other model shares."""
+
+    def __init__(self, module: ModuleType, path: Path) -> None:
+        self._path = path
+        self.preprocess = _function(module, "preprocess", 1, path.name)
+        self.postprocess = _function(module, "postprocess", 2, path.name)
+        if self.preprocess is None and self.postprocess is None:
+            raise InvalidSettings(f"{path.name} defines neither 'preprocess' nor 'postprocess'")
+        self._threads = ThreadPoolExecutor(_MAX_THREADS, thread_name_prefix="hook")
+        self._turns = asyncio.Semaphore(_CALLS_AT_ONCE)
+        self._calls: set[Future[Any]] = set()
+        self._requests = 0
+
+    @contextmanager
+    def admitting(self, limit: int) -> Iterator[None]:
+        """Refuses at the door, so that no request is dropped between its two hooks."""
+        if self._requests >= limit:
+            raise Overloaded(f"the model's hooks have {limit} requests already (--max-queue)")
+        if len(self._calls) >= _MAX_THREADS:
+            raise Overloaded(f"the model's hooks are stuck in {_MAX_THREADS} earlier calls")
+        self._requests += 1
+        try:
+            yield
+        finally:
+            self._requests -= 1
+
+    async def run(self, name: str, request_id: str, work: Callable[[], T]) -> T:
+        """Do `work`, which calls the hook `name`, on a thread. Only our own errors come out."""
+        async with self._turns:
+            call = self._threads.submit(self._guarded, name, request_id, work)
+            self._calls.add(call)
+            call.add_done_callback(self._calls.discard)
+            try:
+                return await asyncio.wrap_future(call)
+            finally:
+                del call  # an error's traceback holds this frame, and the call holds the error
+
+    def _guarded(self, name: str, request_id: str, work: Callable[[], T]) -> T:
+        try:
+            return work()
+        except ShapeserveError:
+            raise
+        except BaseException as error:  # a SystemExit that reached the event loop would stop it
+            log.error("request %s failed in %s of %s", request_id, name, self._path, exc_info=error)
+            # Not the exception's own words, which may hold a path, a secret or another's data.
+            raise HookFailed(
+                f"{name} raised {type(error).__name__} at {_place(error, self._path)}",
+                hint=f"the server's log has it as request {request_id}",
+                hook=name,
+            ) from None
 
 
 def load_hooks(path: Path) -> Hooks:
-    names = runpy.run_path(str(path))
-    return Hooks(names.get("preprocess"), names.get("postprocess"))
+    """Run the file as a module of its own. Not an import, which would cache it and write a .pyc."""
+    try:
+        source = path.read_bytes()
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", error)
+        raise InvalidSettings(f"cannot read the hooks file {path.name!r}: {reason}") from error
+    module = ModuleType(f"shapeserve_hooks_{next(_module_numbers)}")
+    module.__file__ = str(path)
+    sys.modules[module.__name__] = module  # dataclasses and pickle look for it there
+    try:
+        _execute(source, module, path)
+        hooks = Hooks(module, path)
+    except InvalidSettings:
+        del sys.modules[module.__name__]
+        raise
+    weakref.finalize(hooks, sys.modules.pop, module.__name__, None)
+    return hooks
+
+
+def _execute(source: bytes, module: ModuleType, path: Path) -> None:
+    try:
+        exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+    except BaseException as error:  # `sys.exit` too
+        log.error("cannot load the hooks in %s", path, exc_info=error)
+        words = error.msg if isinstance(error, SyntaxError) else str(error)
+        words = words.replace(f"{path.parent}/", "").replace(str(path.parent), ".")
+        reason = f"{type(error).__name__}: {_FOLDERS.sub('', words)}".removesuffix(": ")
+        raise InvalidSettings(f"{_place(error, path)}: {reason[:_MAX_REASON]}") from None
+
+
+def _place(error: BaseException, path: Path) -> str:
+    """The last line of the hooks file that the error passed through."""
+    lines = [
+        line
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if frame.f_code.co_filename == str(path)
+    ]
+    if not lines and isinstance(error, SyntaxError) and error.lineno:
+        lines = [error.lineno]
+    return f"{path.name}, line {lines[-1]}" if lines else path.name
+
+
+def _function(module: ModuleType, name: str, count: int, file: str) -> Callable[..., Any] | None:
+    """The hook as a function of `count` arguments, of which it may take only the first."""
+    function: Callable[..., Any] | None = vars(module).get(name)
+    if function is None:
+        return None
+    if inspect.iscoroutinefunction(function):
+        raise InvalidSettings(f"{file}: {name!r} runs on a thread, so it cannot be async")
+    if _takes(function, count):
+        return function
+    if _takes(function, 1):
+        return lambda first, *_: function(first)
+    raise InvalidSettings(f"{file}: {name!r} must be a function of {_FORMS[name]}")
+
+
+def _takes(function: Callable[..., Any], count: int) -> bool:
+    try:
+        inspect.signature(function).bind(*range(count))
+    except (TypeError, ValueError):
+        return False
+    return True
