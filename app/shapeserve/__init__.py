@@ -2,32 +2,19 @@
 
 import os
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 # ONNX Runtime reads this once, as it loads; its own API for the same comes too late.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
-if TYPE_CHECKING:
-    from shapeserve.api.app import create_app
-    from shapeserve.errors import ShapeserveError
-    from shapeserve.formats.model_file import ModelType
-    from shapeserve.runtime.context import Context
-    from shapeserve.runtime.graph import Graph
-    from shapeserve.runtime.model import Model
-    from shapeserve.runtime.training.config import TrainCfg
-    from shapeserve.serving.settings import Settings
-    from shapeserve.tensors.selected_rows import SelectedRows
-    from shapeserve.tensors.shapes import Dim, Shape
-    from shapeserve.tensors.spec import InputSpec
-    from shapeserve.tensors.tensor import Tensor, reshape, shape
-
-    from . import errors
-
 __version__ = "0.1.0"
 __all__ = [
+    "Client",
     "Context",
     "Dim",
     "Graph",
+    "HookReply",
+    "HookRequest",
     "InputSpec",
     "Model",
     "ModelType",
@@ -45,9 +32,12 @@ __all__ = [
 
 # Imported on first use: the library needs no FastAPI, and `--help` needs no engine.
 _HOMES = {
+    "Client": "client",
     "Context": "runtime.context",
     "Dim": "tensors.shapes",
     "Graph": "runtime.graph",
+    "HookReply": "api.hook_messages",
+    "HookRequest": "api.hook_messages",
     "InputSpec": "tensors.spec",
     "Model": "runtime.model",
     "ModelType": "formats.model_file",
@@ -62,14 +52,14 @@ _HOMES = {
     "shape": "tensors.tensor",
 }
 
-if not TYPE_CHECKING:
 
-    def __getattr__(name: str) -> Any:
-        if name == "errors":
-            return import_module("shapeserve.errors")
-        if name not in _HOMES:
-            raise AttributeError(f"module 'shapeserve' has no attribute {name!r}")
-        return getattr(import_module(f"shapeserve.{_HOMES[name]}"), name)
+def __getattr__(name: str) -> Any:
+    if name == "errors":
+        return import_module("shapeserve.errors")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'shapeserve' has no attribute {name!r}")
+    return getattr(import_module(f"shapeserve.{_HOMES[name]}"), name)
 
-    def __dir__() -> list[str]:
-        return __all__
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,7 +1,9 @@
 """What programs may rely on. Names are added here, and never removed."""
 
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import shapeserve
 from shapeserve import Model, ModelType, errors
@@ -9,14 +11,20 @@ from shapeserve import Model, ModelType, errors
 
 def test_the_public_names():
     assert sorted(shapeserve.__all__) == [
-        *("Context", "Dim", "Graph", "InputSpec", "Model", "ModelType", "SelectedRows", "Settings"),
-        *("Shape", "ShapeserveError", "Tensor", "TrainCfg", "create_app", "errors", "reshape"),
-        "shape",
+        *("Client", "Context", "Dim", "Graph", "HookReply", "HookRequest", "InputSpec", "Model"),
+        *("ModelType", "SelectedRows", "Settings", "Shape", "ShapeserveError", "Tensor"),
+        *("TrainCfg", "create_app", "errors", "reshape", "shape"),
     ]
     assert all(getattr(shapeserve, name) for name in shapeserve.__all__)
     assert [(kind.name, kind.value) for kind in ModelType] == list(
         zip(("MT_MINDIR", "MT_AIR", "MT_OM", "MT_ONNX", "MT_MINDIR_OPT"), range(5), strict=True)
     )
+
+
+def test_type_checkers_see_every_public_name():
+    stub = Path(shapeserve.__file__).with_suffix(".pyi").read_text()
+
+    assert sorted(re.findall(r" as (\w+)", stub)) == sorted(shapeserve.__all__)
 
 
 def test_each_method_of_model_has_its_java_spelling():
@@ -41,3 +49,13 @@ from shapeserve import Model
 print(os.environ["ORT_DISABLE_TELEMETRY"], {"fastapi", "uvicorn", "onnx_ad"} & set(sys.modules))
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "1 set()\n"
+
+
+def test_the_client_loads_no_server_and_no_engine():
+    code = """
+import sys
+from shapeserve import Client
+heavy = {"fastapi", "onnx", "onnxruntime", "pydantic", "shapeserve.api", "starlette"}
+print(heavy & set(sys.modules))
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

@@ -1,0 +1,246 @@
+"""`Client`: one method for each route."""
+
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Self, TypeAlias
+
+import httpx
+
+from shapeserve.client import bodies
+from shapeserve.client.bodies import Source, json_request
+from shapeserve.client.channel import Channel, path_of, read
+from shapeserve.client.failures import TimedOut
+from shapeserve.errors import InvalidRequest, InvalidState, NotReady
+from shapeserve.tensors.dtypes import Array
+
+Document: TypeAlias = dict[str, Any]
+Version: TypeAlias = str | int | None
+Specs: TypeAlias = Mapping[str, Any] | Sequence[Any]
+
+_POLL_SECONDS = 0.2
+
+
+class Client:
+    """Calls a Shapeserve server. Threads may share one.
+
+    `timeout` is in seconds, for each wait on the network. Calls that change nothing are tried up
+    to `retries` more times. Other options, such as `verify`, are for `httpx.Client`.
+    """
+
+    def __init__(
+        self,
+        url: str = "http://127.0.0.1:8000",
+        *,
+        api_key: str | None = None,
+        admin_key: str | None = None,
+        timeout: float | None = 300,
+        retries: int = 3,
+        **httpx_options: Any,
+    ) -> None:
+        self._channel = Channel(url, api_key, admin_key, timeout, retries, httpx_options)
+        self._needs_json: set[tuple[str, Version, tuple[str, ...]]] = set()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def predict(
+        self,
+        model: str,
+        feeds: Mapping[str, Any],
+        outputs: Sequence[str] | None = None,
+        *,
+        version: Version = None,
+        timeout: float | None = None,
+    ) -> dict[str, Any]:
+        """Arrays by input name in, arrays by output name out. A sequence is a list of arrays."""
+        if not isinstance(feeds, Mapping):
+            raise InvalidRequest(f"feeds are a dict of inputs by name, got {type(feeds).__name__}")
+        names = (outputs,) if isinstance(outputs, str) else tuple(outputs or ())
+        options: Document = {"safe": True, "timeout": timeout}
+        if (model, version, names) not in self._needs_json:
+            path = path_of("v2", "models", model, *_version_parts(version), "infer")
+            try:
+                request = bodies.binary_request(feeds, names)
+                reply = self._channel.send("POST", path, **options, **request)
+                return read(reply, bodies.binary_outputs)
+            except InvalidRequest as error:
+                # Binary tensors cannot carry a sequence or a map, and the server says so.
+                if not str(error).endswith("use /predict"):
+                    raise
+                self._needs_json.add((model, version, names))
+        inputs = [bodies.named_tensor(name, v) for name, v in feeds.items() if v is not None]
+        request = json_request(_given(inputs=inputs or {}, outputs=names, version=version))
+        path = path_of("models", model, "predict")
+        return read(self._channel.send("POST", path, **options, **request), bodies.json_outputs)
+
+    def invoke(
+        self,
+        model: str,
+        body: Any = None,
+        *,
+        files: Mapping[str, Source] | None = None,
+        query: Mapping[str, Any] | None = None,
+        version: Version = None,
+        timeout: float | None = None,
+    ) -> Any:
+        """Call a model's hooks with bytes, text, a `Path` or JSON values; or with a form of
+        `files`, whose other fields are `body`. Never retried, since a hook may have effects."""
+        with ExitStack() as stack:
+            if not files:
+                request = stack.enter_context(bodies.hook_request(body))
+            elif body is None or isinstance(body, Mapping):
+                parts = {name: _part(name, file, stack) for name, file in files.items()}
+                request = {"files": parts, "data": body}
+            else:
+                raise InvalidRequest("beside files, the body is a dict of the form's other fields")
+            path, params = path_of("models", model, "invoke"), _given(version=version)
+            reply = self._channel.send(
+                "POST", path, params={**(query or {}), **params}, timeout=timeout, **request
+            )
+        return read(reply, bodies.hook_reply)
+
+    def health(self) -> Document:
+        """`live`, `ready`, and each model's state. Not being ready is an answer, not an error."""
+        try:
+            return self._json("GET", "/health")
+        except NotReady as error:
+            if "ready" not in error.details:
+                raise
+            return error.to_json()
+
+    def is_ready(self) -> bool:
+        """False too if the server cannot be reached."""
+        try:
+            return bool(self._json("GET", "/health/ready").get("ready"))
+        except (NotReady, TimedOut):
+            return False
+
+    def metrics(self) -> str:
+        """In Prometheus's text format."""
+        return self._channel.send("GET", "/metrics", safe=True).text
+
+    def models(self) -> list[Document]:
+        reply = self._channel.send("GET", "/models", safe=True)
+        return read(reply, lambda reply: list(reply.json()["models"]))
+
+    def model(self, model: str) -> Document:
+        """Its `state`, `version`, `versions`, `inputs`, `outputs` and `batching`."""
+        return self._json("GET", path_of("models", model), safe=True)
+
+    def shapes(
+        self, model: str, inputs: Specs = (), values: Mapping[str, Any] | None = None
+    ) -> dict[str, Document]:
+        """The output specs, by name, that a resize to `inputs` would give."""
+        tensors = {name: bodies.named_tensor(name, v) for name, v in (values or {}).items()}
+        request = json_request({"inputs": _specs(inputs), "values": tensors})
+        reply = self._channel.send("POST", path_of("models", model, "shapes"), safe=True, **request)
+        return read(reply, lambda reply: {spec["name"]: spec for spec in reply.json()["outputs"]})
+
+    def resize(self, model: str, inputs: Specs) -> Document:
+        """`inputs` are shapes by name, or a list of `InputSpec`s or of dicts like them."""
+        return self._admin("POST", model, "resize", **json_request({"inputs": _specs(inputs)}))
+
+    def reset_shapes(self, model: str) -> Document:
+        return self._admin("DELETE", model, "resize")
+
+    def upload(self, model: str, source: Source) -> Document:
+        """Make a model file, given as its path or its bytes, the next version."""
+        with bodies.opened(source) as content:
+            return self._admin("PUT", model, content=content)
+
+    def delete(self, model: str, version: Version = None) -> Document:
+        return self._admin("DELETE", model, *_version_parts(version))
+
+    def roll_back(self, model: str) -> Document:
+        """Delete the newest version, so that the one before it serves."""
+        *older, newest = self.model(model)["versions"]
+        if not older:
+            raise InvalidState(f"model {model!r} has no earlier version to roll back to")
+        return self.delete(model, newest)
+
+    def load(self, model: str) -> Document:
+        return self._admin("POST", model, "load")
+
+    def unload(self, model: str) -> Document:
+        return self._admin("POST", model, "unload")
+
+    def weights(self, model: str, *, version: Version = None) -> dict[str, Array]:
+        path, params = path_of("models", model, "weights"), _given(version=version)
+        reply = self._channel.send("GET", path, safe=True, admin=True, params=params)
+        return read(reply, bodies.npz_arrays)
+
+    def update_weights(self, model: str, weights: Mapping[str, Any] | Source) -> Document:
+        """Some or all weights, as arrays or an `.npz` or safetensors file. Makes a version."""
+        source = bodies.npz_content(weights) if isinstance(weights, Mapping) else weights
+        with bodies.opened(source) as content:
+            return self._admin("PUT", model, "weights", content=content)
+
+    def export(self, model: str, **options: Any) -> bytes:
+        """The model as an ONNX file. `options` are the route's, such as `quantization_type`."""
+        path, request = path_of("models", model, "export"), json_request(options)
+        return self._channel.send("POST", path, safe=True, admin=True, **request).content
+
+    def train(self, model: str, data: Mapping[str, Any], **settings: Any) -> Document:
+        """Start a job on arrays for each input and `label`. Returns its status, with `job`."""
+        content = bodies.npz_content(data)
+        return self._admin("POST", model, "train", content=content, params=_given(**settings))
+
+    def jobs(self, model: str) -> list[Document]:
+        return list(self._admin("GET", model, "train")["jobs"])
+
+    def job(self, model: str, job: str) -> Document:
+        return self._admin("GET", model, "train", job)
+
+    def cancel_job(self, model: str, job: str) -> Document:
+        return self._admin("DELETE", model, "train", job)
+
+    def wait_for_job(self, model: str, job: str, *, timeout: float | None = None) -> Document:
+        """The job's status once its `state` is no longer "running"."""
+        started = time.monotonic()
+        while (status := self.job(model, job))["state"] == "running":
+            if timeout is not None and time.monotonic() - started >= timeout:
+                raise TimedOut(f"job {job} is still running after {timeout:g} s", job=job)
+            time.sleep(_POLL_SECONDS)
+        return status
+
+    def _admin(self, method: str, *parts: str | int, **request: Any) -> Document:
+        path = path_of("models", *parts)
+        return self._json(method, path, admin=True, safe=method == "GET", **request)
+
+    def _json(self, method: str, path: str, **request: Any) -> Document:
+        return read(self._channel.send(method, path, **request), _document)
+
+
+def _document(reply: httpx.Response) -> Document:
+    return {**reply.json()}
+
+
+def _given(**fields: Any) -> Document:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _version_parts(version: Version) -> tuple[str | int, ...]:
+    return () if version is None else ("versions", version)
+
+
+def _specs(inputs: Specs) -> Any:
+    # By its method and not its class, whose import would bring in pydantic.
+    def fields(spec: Any) -> Any:
+        return spec.model_dump(exclude_unset=True) if hasattr(spec, "model_dump") else spec
+
+    if isinstance(inputs, Mapping):
+        return {name: fields(spec) for name, spec in inputs.items()}
+    return [fields(spec) for spec in inputs]
+
+
+def _part(field: str, file: Source, stack: ExitStack) -> tuple[str, Any]:
+    filename = field if isinstance(file, bytes | bytearray | memoryview) else Path(file).name
+    return filename, stack.enter_context(bodies.opened(file))

@@ -1,0 +1,136 @@
+"""Send one call: its key, its timeout, and its retries."""
+
+import random
+import time
+from collections.abc import Callable
+from email.utils import mktime_tz, parsedate_tz
+from typing import Any, TypeVar
+from urllib.parse import quote as escape
+
+import httpx
+
+from shapeserve.client.failures import from_reply, from_transport
+from shapeserve.errors import InvalidRequest, InvalidSettings, InvalidState, quote
+
+T = TypeVar("T")
+
+_CONNECT_SECONDS = 10.0
+_FIRST_PAUSE_SECONDS = 0.2
+_MAX_PAUSE_SECONDS = 60.0
+_BUSY = (429, 502, 503)
+# Not timeouts: repeating a call that was too slow only adds to the server's work.
+_BROKEN = (httpx.NetworkError, httpx.RemoteProtocolError)
+
+
+class Channel:
+    def __init__(
+        self,
+        url: str,
+        api_key: str | None,
+        admin_key: str | None,
+        timeout: float | None,
+        retries: int,
+        options: dict[str, Any],
+    ) -> None:
+        if retries < 0 or (timeout is not None and timeout <= 0):
+            raise InvalidSettings("timeout must be above 0, and retries at least 0")
+        self._as_user, self._as_admin = _bearer(api_key or admin_key), _bearer(admin_key or api_key)
+        self._timeout, self._retries = timeout, retries
+        self._http = httpx.Client(base_url=_base_url(url), **options)
+
+    def close(self) -> None:
+        self._http.close()
+
+    def send(
+        self,
+        method: str,
+        path: str,
+        *,
+        safe: bool = False,
+        admin: bool = False,
+        timeout: float | None = None,
+        headers: dict[str, str] | None = None,
+        **request: Any,
+    ) -> httpx.Response:
+        """A successful reply. Only a `safe` call, one that changes nothing, is ever repeated."""
+        if self._http.is_closed:
+            raise InvalidState("the client is closed")
+        seconds = self._timeout if timeout is None else timeout
+        request["timeout"] = httpx.Timeout(seconds, connect=min(_CONNECT_SECONDS, seconds or 1e9))
+        request["headers"] = (self._as_admin if admin else self._as_user) | (headers or {})
+        pauses = _Pauses(self._retries if safe else 0, seconds)
+        while True:
+            try:
+                reply = self._http.request(method, path, **request)
+            except httpx.RequestError as error:
+                if isinstance(error, _BROKEN) and pauses.take(None):
+                    continue
+                raise from_transport(error, safe=safe or method == "GET") from error
+            if reply.is_success:
+                return reply
+            if not (reply.status_code in _BUSY and pauses.take(_retry_after(reply))):
+                raise from_reply(reply)
+
+
+class _Pauses:
+    """The waits between one call's tries."""
+
+    def __init__(self, count: int, seconds: float | None) -> None:
+        self._left, self._backoff = count, _FIRST_PAUSE_SECONDS
+        self._end = time.monotonic() + (seconds or float("inf"))
+
+    def take(self, asked: float | None) -> bool:
+        """Wait and return True, unless the tries are spent or the wait would be too long."""
+        # The jitter keeps clients that were refused together from coming back together.
+        seconds = max(asked or 0, self._backoff) + random.uniform(0, self._backoff)
+        if not self._left or seconds > min(self._end - time.monotonic(), _MAX_PAUSE_SECONDS):
+            return False
+        self._left, self._backoff = self._left - 1, min(self._backoff * 2, 5)
+        time.sleep(seconds)
+        return True
+
+
+def read(reply: httpx.Response, decode: Callable[[httpx.Response], T]) -> T:
+    """Decode a success, which may yet be some other server's page."""
+    try:
+        return decode(reply)
+    except (ValueError, LookupError, TypeError) as error:
+        raise from_reply(reply) from error
+
+
+def path_of(*parts: str | int) -> str:
+    """Ids and versions as a path. The server decodes an escaped slash, so none is let through."""
+    for part in map(str, parts):
+        if part in ("", ".", "..") or "/" in part or not part.isprintable():
+            raise InvalidRequest(f"{quote(part)} cannot name a model, a version or a job")
+    return "".join(f"/{escape(str(part), safe='')}" for part in parts)
+
+
+def _retry_after(reply: httpx.Response) -> float | None:
+    value = reply.headers.get("retry-after", "")
+    try:
+        date = parsedate_tz(value)
+        return mktime_tz(date) - time.time() if date else float(int(value))
+    except (ValueError, OverflowError):
+        return None
+
+
+def _base_url(url: str) -> httpx.URL:
+    try:
+        base = httpx.URL(url if "://" in url else f"http://{url}")
+    except httpx.InvalidURL as error:
+        raise InvalidSettings(f"the server's URL cannot be read: {error}") from error
+    if base.scheme not in ("http", "https") or not base.host or base.query:
+        raise InvalidSettings(
+            "the server's URL must be like 'http://HOST:PORT' or 'https://HOST/PATH'"
+        )
+    return base
+
+
+def _bearer(key: str | None) -> dict[str, Any]:
+    if not key:
+        return {}
+    # A key that was read from a file ends in a newline. httpx's own refusal would show the key.
+    if not key.strip() or not key.strip().isprintable():
+        raise InvalidSettings("a key cannot be blank, or hold control characters")
+    return {"authorization": f"Bearer {key.strip()}".encode()}

@@ -1,0 +1,74 @@
+"""Our own errors, from a reply or from the lack of one."""
+
+from typing import Any
+
+import httpx
+
+from shapeserve import errors
+from shapeserve.errors import DeadlineExceeded, NotReady, ShapeserveError, quote
+
+_BY_CODE: dict[str, type[ShapeserveError]] = {
+    kind.code: kind for kind in (getattr(errors, name) for name in errors.__all__)
+}
+# For a reply that a proxy wrote, or a code that is newer than this client.
+_BY_STATUS: dict[int, type[ShapeserveError]] = {
+    400: errors.InvalidRequest,
+    401: errors.Unauthorized,
+    403: errors.Forbidden,
+    404: errors.NotFound,
+    405: errors.MethodNotAllowed,
+    408: errors.RequestTimeout,
+    409: errors.InvalidState,
+    413: errors.TooLarge,
+    429: errors.Overloaded,
+    502: NotReady,
+    503: NotReady,
+    504: DeadlineExceeded,
+}
+
+
+class Unreachable(NotReady, ConnectionError):
+    """The connection was refused, or broke."""
+
+
+class TimedOut(DeadlineExceeded, TimeoutError):
+    """The client stopped waiting."""
+
+
+def from_reply(reply: httpx.Response) -> ShapeserveError:
+    """The error that the server raised, or the nearest one for a reply that is not ours."""
+    kind = _BY_STATUS.get(reply.status_code, ShapeserveError)
+    match _document(reply):
+        case {"error": str(message), "code": str(code), **details} if reply.is_error:
+            # The message holds the hint already, so the details are set apart from it.
+            error = _BY_CODE.get(code, kind)(message)
+            error.details = {str(key): value for key, value in details.items()}
+            vars(error).update(code=code)
+        case _:
+            moved = reply.headers.get("location")
+            error = kind(
+                f"the reply is not Shapeserve's: {reply.status_code} {reply.reason_phrase}, "
+                f"{quote(' '.join(reply.text[:1000].split()))}",
+                hint=f"it points to {quote(moved)}" if moved else "check the URL, and any proxy",
+            )
+    vars(error).update(status=reply.status_code, request_id=reply.headers.get("x-request-id"))
+    return error
+
+
+def from_transport(error: httpx.RequestError, *, safe: bool) -> ShapeserveError:
+    url = error.request.url
+    server = f"{url.scheme}://{url.netloc.decode()}"  # without any password
+    was_sent = not isinstance(error, httpx.ConnectError | httpx.ConnectTimeout | httpx.PoolTimeout)
+    hint = "the server may have carried out the call" if was_sent and not safe else None
+    if isinstance(error, httpx.TimeoutException):
+        return TimedOut(f"{server} did not answer within the client's timeout", hint=hint)
+    if was_sent:
+        return Unreachable(f"the connection to {server} broke: {error}", hint=hint)
+    return Unreachable(f"cannot connect to {server}: {error}")
+
+
+def _document(reply: httpx.Response) -> Any:
+    try:
+        return reply.json()
+    except ValueError:
+        return None
