@@ -127,7 +127,7 @@ GOOD = {"1/model.onnx": scale(3)}
         ("[" * 100_000, GOOD, "the config"),
         ({"max_bach_size": 1}, GOOD, "did you mean 'max_batch_size'"),
         ({"input": 3}, GOOD, "input"),
-        ({"name": "\ud800"}, GOOD, "the config"),
+        ({"\ud800": 1}, GOOD, "surrogates"),
         ({"backend": "python"}, {}, "backend 'python'"),
         ({"input": [{"name": "x", "data_type": "TYPE_BOOL"}]}, {}, "TYPE_BOOL"),
         ({"output": [{"name": "y", "label_filename": "l"}]}, GOOD, "not among the model's files"),

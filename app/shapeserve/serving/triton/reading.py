@@ -55,6 +55,7 @@ def _parse_json(text: str) -> Message:
     try:
         if not isinstance(document := json.loads(text), dict):
             raise ValueError(f"expected a JSON object, got {quote(document)}")
+        json.dumps(document, ensure_ascii=False).encode()  # protobuf trips over lone surrogates
         return json_format.ParseDict(document, ModelConfig())
     except (json_format.ParseError, ValueError, TypeError, OverflowError, RecursionError) as error:
         raise InvalidSettings(f"{_GIVEN}: {_explain(str(error))}") from error
