@@ -29,6 +29,37 @@ def test_outputs_that_need_a_value():
         infer(TOP, {"x": [2, 9], "k": [1]}, k=[1, 2])
 
 
+def test_k_is_held_to_a_ranged_axis_and_gives_its_size():
+    ranged = {"x": Shape([2, Dim(1, 9)])}
+    topk = Model().build(ROOT / "models/topk.json")
+
+    assert infer(TOP, ranged, k=[9])["y"] == "[2, 9]"
+    assert infer(TOP, {"x": [2, -1]}, k=[10**9])["y"] == "[2, 1000000000]"
+    with pytest.raises(errors.ShapeMismatch, match=r"TopK .* the top 10, got 1\.\.9"):
+        infer(TOP, ranged, k=[10])
+    with pytest.raises(errors.ShapeMismatch, match=r"the top 5000, got 1\.\.4096"):
+        topk.infer_shapes(values={"k": 5000})
+
+
+@pytest.mark.parametrize(
+    ("node", "weights", "before", "needed"),
+    [
+        ("TopK(x, w)", [6], [], 6),
+        ("Gather(x, w)", [6], [], 7),
+        ("Reshape(x, w)", [2, 3], [], 6),
+        ("Gemm(x, w)", floats(6, 2), [1], 6),
+        ("Conv(x, w)", floats(1, 1, 6), [1, 1], 6),
+    ],
+)
+def test_a_range_is_refused_only_if_no_size_in_it_would_do(node, weights, before, needed):
+    dims, results = ", ".join("?" * (len(before) + 1)), "y, at" if "TopK" in node else "y"
+    model = graph(f"(float[{dims}] x) => (float[] y) {{ {results} = {node} }}", w=weights)
+
+    assert "y" in infer(model, {"x": Shape([*before, Dim(1, needed)])})
+    with pytest.raises(errors.ShapeMismatch, match=node.partition("(")[0]):
+        infer(model, {"x": Shape([*before, Dim(1, needed - 1)])})
+
+
 @pytest.mark.parametrize(
     ("body", "expected"),
     [

@@ -1,14 +1,14 @@
 """Impossible shapes that the engine loads without complaint, and refuses only when run."""
 
-import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 import onnx
 
 from shapeserve.errors import ShapeMismatch
+from shapeserve.graph.shapes.data_dependence import wanted_count
 from shapeserve.graph.traverse import STANDARD_DOMAINS, attribute, describe
-from shapeserve.tensors.shapes import Shape
+from shapeserve.tensors.shapes import Dim, Shape
 
 
 @dataclass(frozen=True)
@@ -17,27 +17,33 @@ class _Site:
     shapes: Mapping[str, Shape]
     integers: Mapping[str, list[int]]
 
-    def sizes(self, name: str) -> list[int]:
-        """Raises LookupError if the rank is unknown, which ends the check."""
-        return list(self.shapes[name])
-
     def input(self, position: int) -> list[int]:
-        return self.sizes(self.node.input[position])
+        """Raises LookupError if the rank is unknown, which ends the check."""
+        return list(self.shapes[self.node.input[position]])
+
+    @property
+    def data(self) -> tuple[Dim, ...]:
+        """The first input's dims. A range is refused only if no size in it would do."""
+        return self.shapes[self.node.input[0]].dims or ()
 
 
-def _differ(what: str, got: int, wanted: int) -> str | None:
-    return f"takes {wanted} {what}, got {got}" if 0 <= got != wanted >= 0 else None
+def _differ(what: str, got: Dim, wanted: int) -> str | None:
+    return f"takes {wanted} {what}, got {got}" if wanted >= 0 and not got.admits(wanted) else None
+
+
+def _is_short(dim: Dim, needed: int) -> bool:
+    return dim.nearest(needed) < needed
 
 
 def _reshape(site: _Site) -> str | None:
-    before, after = site.input(0), site.sizes(site.node.output[0])
-    if min(before + after) >= 0 and math.prod(before) != math.prod(after):
+    before, after = site.shapes[site.node.input[0]], site.shapes[site.node.output[0]]
+    if before.element_bounds().intersect(after.element_bounds()) is None:
         return f"fixes the size: it cannot make {after} out of {before}"
     return None
 
 
 def _gemm(site: _Site) -> str | None:
-    left = site.input(0)[0 if attribute(site.node, "transA") else 1]
+    left = site.data[0 if attribute(site.node, "transA") else 1]
     right = site.input(1)[1 if attribute(site.node, "transB") else 0]
     return _differ("features", left, right)
 
@@ -45,12 +51,12 @@ def _gemm(site: _Site) -> str | None:
 def _window(site: _Site, kernel: list[int]) -> str | None:
     if attribute(site.node, "auto_pad", b"").startswith(b"SAME"):
         return None
-    sizes = site.input(0)[2:]
+    sizes = site.data[2:]
     pads = attribute(site.node, "pads") or [0] * 2 * len(sizes)
     dilations = attribute(site.node, "dilations") or [1] * len(sizes)
     for axis, size in enumerate(sizes):
         least = (kernel[axis] - 1) * dilations[axis] + 1 - pads[axis] - pads[axis + len(sizes)]
-        if 0 <= size < least:
+        if _is_short(size, least):
             return f"needs at least {least} on axis {axis + 2}, got {size}"
     return None
 
@@ -58,7 +64,7 @@ def _window(site: _Site, kernel: list[int]) -> str | None:
 def _conv(site: _Site) -> str | None:
     weight = site.input(1)
     channels = weight[1] * attribute(site.node, "group", 1)
-    return _differ("channels", site.input(0)[1], channels) or _window(site, weight[2:])
+    return _differ("channels", site.data[1], channels) or _window(site, weight[2:])
 
 
 def _pool(site: _Site) -> str | None:
@@ -73,26 +79,32 @@ def _pool(site: _Site) -> str | None:
 
 
 def _channel_norm(site: _Site) -> str | None:
-    return _differ("channels", site.input(0)[1], site.input(1)[0])
+    return _differ("channels", site.data[1], site.input(1)[0])
 
 
 def _broadcasts_to_data(site: _Site) -> str | None:
-    pairs = zip(reversed(site.input(0)), reversed(site.input(1)), strict=False)
-    faults = (_differ("features", got, wanted) for got, wanted in pairs if 1 not in (got, wanted))
+    pairs = zip(reversed(site.data), reversed(site.input(1)), strict=False)
+    unbroadcast = ((got, wanted) for got, wanted in pairs if wanted != 1 and not got.admits(1))
+    faults = (_differ("features", got, wanted) for got, wanted in unbroadcast)
     return next(filter(None, faults), None)
 
 
 def _gather(site: _Site) -> str | None:
-    size = site.input(0)[attribute(site.node, "axis", 0)]
+    size = site.data[attribute(site.node, "axis", 0)]
     needed = max((i + 1 if i >= 0 else -i for i in site.integers[site.node.input[1]]), default=0)
-    return f"reads {needed} positions, got {size}" if 0 <= size < needed else None
+    return f"reads {needed} positions, got {size}" if _is_short(size, needed) else None
+
+
+def _top_k(site: _Site) -> str | None:
+    size, k = site.data[attribute(site.node, "axis", -1)], wanted_count(site.node, site.shapes)
+    return f"takes the top {k}, got {size}" if k is not None and _is_short(size, k) else None
 
 
 _CHECKS: dict[str, Callable[[_Site], str | None]] = {
     "AveragePool": _pool,
     "BatchNormalization": _channel_norm,
     "Conv": _conv,
-    "ConvTranspose": lambda site: _differ("channels", site.input(0)[1], site.input(1)[0]),
+    "ConvTranspose": lambda site: _differ("channels", site.data[1], site.input(1)[0]),
     "Gather": _gather,
     "Gemm": _gemm,
     "InstanceNormalization": _channel_norm,
@@ -100,8 +112,9 @@ _CHECKS: dict[str, Callable[[_Site], str | None]] = {
     "MaxPool": _pool,
     "PRelu": _broadcasts_to_data,
     "Reshape": _reshape,
+    "TopK": _top_k,
     **dict.fromkeys(
-        ("GRU", "LSTM", "RNN"), lambda site: _differ("features", site.input(0)[2], site.input(1)[2])
+        ("GRU", "LSTM", "RNN"), lambda site: _differ("features", site.data[2], site.input(1)[2])
     ),
 }
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 import onnx
 
-from shapeserve.graph.traverse import attribute, reads, subgraphs
+from shapeserve.graph.traverse import STANDARD_DOMAINS, attribute, reads, subgraphs
 from shapeserve.tensors.shapes import MAX_SIZE, Dim, Shape
 
 _EVERY = range(8)
@@ -39,8 +39,27 @@ def shaped_by_values(nodes: Iterable[onnx.NodeProto], inputs: Collection[str]) -
     return shaped
 
 
-def counting_nodes(nodes: Iterable[onnx.NodeProto]) -> list[onnx.NodeProto]:
-    return [node for node in nodes if node.op_type in ("Compress", "NonZero", "TopK", "Unique")]
+def _counting_nodes(nodes: Iterable[onnx.NodeProto]) -> list[onnx.NodeProto]:
+    standard = (node for node in nodes if node.domain in STANDARD_DOMAINS)
+    return [node for node in standard if node.op_type in ("Compress", "NonZero", "TopK", "Unique")]
+
+
+def count_probe(top_k: onnx.NodeProto) -> str:
+    """The name of a tensor in the skeleton that has `k` elements."""
+    return f"{top_k.output[0]}/k"
+
+
+def tensors_to_count(nodes: Iterable[onnx.NodeProto]) -> set[str]:
+    counting = _counting_nodes(nodes)
+    probes = {count_probe(node) for node in counting if node.op_type == "TopK" and node.input[1:]}
+    return probes | {name for node in counting for name in (node.input[0], *node.output)}
+
+
+def wanted_count(top_k: onnx.NodeProto, shapes: Mapping[str, Shape]) -> int | None:
+    """A TopK's `k`, if it is known."""
+    probe = shapes.get(count_probe(top_k))
+    k: int | None = probe.num_elements() if probe else attribute(top_k, "k")
+    return k
 
 
 def counted_shapes(
@@ -48,7 +67,7 @@ def counted_shapes(
 ) -> dict[str, Shape]:
     """The results of the counting nodes, with a range for the dim that the data decides."""
     found: dict[str, Shape] = {}
-    for node in counting_nodes(nodes):
+    for node in _counting_nodes(nodes):
         shape = found.get(node.input[0]) or shapes.get(node.input[0])
         if shape is None or shape.dims is None:
             continue
@@ -56,6 +75,8 @@ def counted_shapes(
         source = shape.element_bounds() if axis is None else shape.dims[axis]
         most = source.high if source.high is None or source.high <= MAX_SIZE else None
         count = Dim(min(source.low, 1) if node.op_type == "Unique" else 0, most)
+        if node.op_type == "TopK" and (k := wanted_count(node, shapes)) is not None:
+            count = Dim.fixed(k)
         along = [count] if axis is None else list(shape.dims)
         along[axis or 0] = count
         results: dict[str, list[list[Dim]]] = {

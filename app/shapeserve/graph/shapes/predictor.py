@@ -11,7 +11,11 @@ from onnx import helper
 
 from shapeserve.errors import InvalidModel, ShapeMismatch
 from shapeserve.graph.shapes.checks import check_nodes, tensors_to_check
-from shapeserve.graph.shapes.data_dependence import counted_shapes, counting_nodes, shaped_by_values
+from shapeserve.graph.shapes.data_dependence import (
+    counted_shapes,
+    shaped_by_values,
+    tensors_to_count,
+)
 from shapeserve.graph.shapes.skeleton import Shapes, Skeleton
 from shapeserve.tensors.dtypes import Array
 from shapeserve.tensors.samples import TRIAL_SIZES, sample_shapes
@@ -29,8 +33,7 @@ class ShapePredictor:
         self._skeleton = Skeleton(model, data_dir)
         self._exported = exported
         nodes = self._skeleton.nodes
-        counting = {n for node in counting_nodes(nodes) for n in (node.input[0], *node.output)}
-        self._inner = (tensors_to_check(nodes) | counting) - {""}
+        self._inner = (tensors_to_check(nodes) | tensors_to_count(nodes)) - {""}
 
     def output_ports(
         self, given: Signature, values: Mapping[str, Array] | None = None, *, certain: bool = True

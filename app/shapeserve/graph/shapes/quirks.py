@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
+from shapeserve.graph.shapes.data_dependence import count_probe
 from shapeserve.graph.traverse import (
     STANDARD_DOMAINS,
     attribute,
@@ -30,6 +31,11 @@ def follow_kernels(model: onnx.ModelProto) -> None:
             _slice_back_to_start(graph, node, integers)
         elif node.op_type == "Resize" and (standard_opset(model) or 0) >= 11:
             _resize_in_float32(graph, node, tensors)
+        elif node.op_type == "TopK" and node.input[1:]:
+            # The rule ignores `k` unless the axis is fixed, so have it shown as a shape.
+            graph.node.append(
+                helper.make_node("ConstantOfShape", [node.input[1]], [count_probe(node)])
+            )
 
 
 def _pool_rounding_down(node: onnx.NodeProto) -> None:
