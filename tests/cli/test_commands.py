@@ -44,6 +44,14 @@ def test_inspect_predicts_output_shapes(shape):
     assert (output["shape"], output["shape_range"]) == ([-1, 3], [[1, 8]])
 
 
+def test_inspect_judges_the_model_as_it_would_be_resized():
+    exported = json.loads(run("inspect", "cnn.onnx", "--json"))
+    opened = json.loads(run("inspect", "cnn.onnx", "--shape=x=-1,2,8,8", "--json"))
+
+    assert (exported["batching"]["enabled"], opened["batching"]["enabled"]) == (False, True)
+    assert (exported.get("resize"), opened["resize"]["method"]) == (None, "repaired")
+
+
 def test_predict_reads_json_npy_and_npz(tmp_path):
     np.save("x.npy", PIXELS)
     np.savez("x.npz", x=PIXELS)

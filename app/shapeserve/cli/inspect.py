@@ -25,6 +25,7 @@ from shapeserve.runtime.program import Program
 from shapeserve.tensors.resizing import resize_inputs
 from shapeserve.tensors.shapes import Shape
 from shapeserve.tensors.signature import Port, Signature
+from shapeserve.tensors.spec import InputSpec
 from shapeserve.wire.json_tensors import decode_value
 from shapeserve.wire.json_text import parse_generally
 
@@ -43,10 +44,12 @@ def inspect(
     entries: list[str | None] = [entry]
     if entry is None and file.suffix.lower() == ".json" and is_description(data := read_file(file)):
         entries = [*entry_names(data)]
-    reports = []
+    specs, reports = parse_shapes(shape), []
     for name in entries:
         program = open_program(file, key_file, name)
-        signature = _signature(program, shape, value)
+        signature = _signature(program, specs, value)
+        if specs:
+            program = program.resized(specs)
         id = file.stem if len(entries) == 1 else f"{file.stem}.{name}"
         reports.append(_facts(id, file.stat().st_size, program, signature))
         if not as_json:
@@ -55,8 +58,8 @@ def inspect(
         print(json.dumps(reports[0] if len(reports) == 1 else reports, indent=2))
 
 
-def _signature(program: Program, shapes: list[str] | None, values: list[str] | None) -> Signature:
-    signature, specs = program.signature, parse_shapes(shapes)
+def _signature(program: Program, specs: list[InputSpec], values: list[str] | None) -> Signature:
+    signature = program.signature
     if not specs and not values:
         return signature
     given = {}
@@ -70,7 +73,8 @@ def _signature(program: Program, shapes: list[str] | None, values: list[str] | N
 
 
 def _facts(id: str, size: int, program: Program, signature: Signature) -> dict[str, Any]:
-    model, verdict = program.graph().model, program.judge_batching()
+    model, verdict = program.origin.read().model, program.judge_batching()
+    method, reason = program.variant.method, program.variant.reason
 
     def specs(ports: Iterable[Port]) -> list[dict[str, Any]]:
         return [TensorInfo.of(port).model_dump(exclude_unset=True) for port in ports]
@@ -89,17 +93,19 @@ def _facts(id: str, size: int, program: Program, signature: Signature) -> dict[s
             for name, places in signature.named_dims().items()
             if len(places) > 1
         ],
+        **({} if method == "dynamic" else {"resize": {"method": method, "reason": reason}}),
         "batching": {"enabled": verdict.enabled, "reason": verdict.reason},
     }
 
 
 def _lines(facts: dict[str, Any], signature: Signature) -> list[str]:
-    batching = facts["batching"]
+    batching, resize = facts["batching"], facts.get("resize")
     return [
         f"{facts['id']}  {facts['size_bytes']:,} bytes{', encrypted' * facts['encrypted']}, "
         f"{facts['weights']:,} weights, {facts['nodes']:,} nodes, opset {facts['opset']}",
         *(f"  input    {port}" for port in signature.main_inputs),
         *(f"  output   {port}" for port in signature.outputs.values()),
         *(f"  equal    {rule}" for rule in facts["rules"]),
+        *([f"  resize   {resize['method']}: {resize['reason']}"] if resize else []),
         f"  batching {'on' if batching['enabled'] else 'off'}: {batching['reason']}",
     ]
