@@ -93,3 +93,19 @@ def test_a_text_pipeline_loads_whatever_locales_are_installed():
     labels, _ = Model().build(scikit.text_classifier()).predict([["Good FINE"], ["bad"]])
 
     assert labels.numpy().tolist() == [1, 0]
+
+
+def test_shapes_that_were_accepted_excuse_no_others():
+    model = Model().build(
+        graph("(float[N, 2] a, float[N, 3] b) => (float[] y) { y = Concat <axis = 1> (a, b) }")
+    )
+    a, b = np.zeros((1, 2)), np.zeros((1, 3))
+    for rows in range(1, 300):
+        model.run({"a": a.repeat(rows, 0), "b": b.repeat(rows, 0)})
+    model.run({"a": a, "b": b})
+
+    for feeds in ({"b": a, "a": b}, {"a": a, "b": b.repeat(299, 0)}, {"a": a}):
+        with pytest.raises((errors.ShapeMismatch, errors.MissingInput)):
+            model.run(feeds)
+    with pytest.raises(errors.ShapeMismatch):
+        model.resize({"a": [2, 2]}).run({"a": a, "b": b})

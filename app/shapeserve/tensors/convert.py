@@ -1,5 +1,6 @@
 """Give data the model's dtype when every value survives, and name the element when one won't."""
 
+import contextvars
 import math
 from itertools import chain
 from types import NoneType
@@ -22,6 +23,10 @@ _WANTED = {
     "string": "text",
 }
 
+# NumPy keeps its error state in a context variable, and `np.errstate` costs more than a small cast.
+_OVERFLOW_RAISES = contextvars.Context()
+_OVERFLOW_RAISES.run(np.seterr, over="raise", invalid="ignore")
+
 
 def to_array(data: object, dtype: DType, tensor: str) -> Array:
     """An array of `dtype` from an array, a scalar or nested lists."""
@@ -31,16 +36,18 @@ def to_array(data: object, dtype: DType, tensor: str) -> Array:
 
 
 def cast(array: Array, dtype: DType, tensor: str) -> Array:
-    if array.dtype.kind in "OSUT":
-        if dtype.kind != "string" and array.dtype.kind != "O":
+    given = array.dtype
+    if given.kind in "OSUT":
+        if dtype.kind != "string" and given.kind != "O":
             raise DtypeMismatch(f"input {tensor!r}: expected {dtype}, got text", tensor=tensor)
         return _from_elements(array.ravel().tolist(), array.shape, dtype, tensor)
-    if array.dtype == dtype.numpy:
+    if given == dtype.numpy:
         return array
-    if dtype.kind == "string" or widen(array).dtype.kind not in "biuf":
-        message = f"input {tensor!r}: expected {dtype}, got {array.dtype}"
-        raise DtypeMismatch(message, tensor=tensor, expected=dtype.name, got=str(array.dtype))
-    return (_to_float if dtype.kind == "float" else _to_integer)(widen(array), dtype, tensor)
+    array = widen(array)
+    if dtype.kind == "string" or array.dtype.kind not in "biuf":
+        message = f"input {tensor!r}: expected {dtype}, got {given}"
+        raise DtypeMismatch(message, tensor=tensor, expected=dtype.name, got=str(given))
+    return (_to_float if dtype.kind == "float" else _to_integer)(array, dtype, tensor)
 
 
 def from_lists(data: object, dtype: DType, tensor: str) -> Array:
@@ -159,8 +166,8 @@ _ELEMENT_READERS = {
 def _to_float(array: Array, dtype: DType, tensor: str) -> Array:
     if not dtype.narrow:
         try:
-            with np.errstate(over="raise", invalid="ignore"):
-                return array.astype(dtype.numpy)
+            # A copy, because only one thread at a time can be in a context.
+            return _OVERFLOW_RAISES.copy().run(array.astype, dtype.numpy)
         except FloatingPointError:
             pass
     with np.errstate(all="ignore"):
@@ -178,9 +185,16 @@ def _to_integer(array: Array, dtype: DType, tensor: str) -> Array:
         # `high + 1` is a power of two, so it is exact as a float where `high` is not.
         kept = (wide == np.rint(wide)) & (wide >= float(low)) & (wide < float(high + 1))
         _require(kept, array, dtype, tensor)
-    elif array.size and not low <= int(array.min()) <= int(array.max()) <= high:
-        _require((array >= low) & (array <= high), array, dtype, tensor)
+    elif array.size:
+        least, greatest = _extremes(array)
+        if least < low or greatest > high:
+            _require((array >= low) & (array <= high), array, dtype, tensor)
     return array.astype(dtype.numpy)
+
+
+def _extremes(array: Array) -> tuple[int, int]:
+    # On small arrays, NumPy's reductions cost several times what these searches do.
+    return array.item(array.argmin()), array.item(array.argmax())
 
 
 def _require(kept: Array, array: Array, dtype: DType, tensor: str) -> None:

@@ -1,6 +1,7 @@
 """The element types that ONNX Runtime runs, and their spellings."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
 import ml_dtypes
@@ -13,7 +14,7 @@ Array: TypeAlias = NDArray[Any]
 Kind: TypeAlias = Literal["bool", "int", "float", "string"]
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class DType:
     name: str
     numpy: np.dtype[Any]
@@ -25,7 +26,7 @@ class DType:
     def __str__(self) -> str:
         return self.name
 
-    @property
+    @cached_property
     def bounds(self) -> tuple[int, int]:
         """The least and greatest value of an integer or bool type."""
         if self.kind == "bool":

@@ -23,6 +23,8 @@ from shapeserve.tensors.shapes import Dim, Shape
 Value: TypeAlias = Any
 Feeds: TypeAlias = dict[str, Value]
 
+_REMEMBERED_SHAPES = 256
+
 
 @dataclass(frozen=True, slots=True)
 class Port:
@@ -83,6 +85,8 @@ class Signature:
         self.main_inputs = [port for port in self.inputs.values() if not port.has_default]
         self._required = [port.name for port in self.inputs.values() if not port.optional]
         self._tied = [places for places in self.named_dims().values() if len(places) > 1]
+        self._takes_tensors = all(port.kind == "tensor" for port in self.inputs.values())
+        self._accepted: set[tuple[object, ...]] = set()  # most requests repeat an earlier's shapes
 
     def named_dims(self) -> dict[str, list[tuple[str, int]]]:
         """Where each dim name stands among the input tensors, as (input, axis)."""
@@ -110,10 +114,16 @@ class Signature:
         return (self.inputs[tensor].shape.dims or ())[axis]
 
     def input(self, name: str) -> Port:
-        return self.inputs.get(name) or _unknown("input", name, self.inputs)
+        try:
+            return self.inputs[name]
+        except (KeyError, TypeError):
+            raise _unknown("input", name, self.inputs) from None
 
     def output(self, name: str) -> Port:
-        return self.outputs.get(name) or _unknown("output", name, self.outputs)
+        try:
+            return self.outputs[name]
+        except (KeyError, TypeError):
+            raise _unknown("output", name, self.outputs) from None
 
     def only_input(self) -> Port:
         """The input that a bare tensor is meant for."""
@@ -138,6 +148,19 @@ class Signature:
 
     def check(self, feeds: Feeds) -> None:
         """Raise unless these converted feeds are complete and their shapes fit."""
+        if not self._takes_tensors:
+            self._check_afresh(feeds)
+            return
+        shapes = tuple(feeds)
+        for array in feeds.values():
+            shapes += (array.shape,)
+        if shapes not in self._accepted:
+            self._check_afresh(feeds)
+            if len(self._accepted) >= _REMEMBERED_SHAPES:
+                self._accepted.clear()
+            self._accepted.add(shapes)
+
+    def _check_afresh(self, feeds: Feeds) -> None:
         for name in self._required:
             if name not in feeds:
                 missing = [name for name in self._required if name not in feeds]
@@ -214,6 +237,6 @@ def _likely_mistake(shape: Shape, sizes: tuple[int, ...]) -> str | None:
     return None
 
 
-def _unknown(what: str, name: str, known: Collection[str]) -> NoReturn:
+def _unknown(what: str, name: str, known: Collection[str]) -> UnknownTensor:
     hint = suggest(name, known, f"{what}s")
-    raise UnknownTensor(f"unknown {what} {quote(name)}", hint=hint, tensor=str(name)[:200])
+    return UnknownTensor(f"unknown {what} {quote(name)}", hint=hint, tensor=str(name)[:200])
