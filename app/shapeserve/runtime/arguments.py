@@ -1,6 +1,8 @@
 """The several forms in which `Model`'s calls take their arguments."""
 
+import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -61,6 +63,29 @@ def _is_one_item_per_input(items: Sequence[object], signature: Signature) -> boo
     return len(required or signature.main_inputs) != 1 or all(
         hasattr(item, "__array__") for item in items
     )
+
+
+def as_names(names: Any, argument: str) -> list[str] | None:
+    """From one name, or any collection of them."""
+    if names is None:
+        return None
+    listed = list(names) if np.iterable(names) and not isinstance(names, str) else [names]
+    if not all(isinstance(name, str) for name in listed):
+        raise InvalidRequest(f"{argument} takes a list of names, got {quote(names)}")
+    return listed
+
+
+def as_flag(flag: object, argument: str) -> bool:
+    if not isinstance(flag, int | np.bool_ | np.integer):
+        raise InvalidRequest(f"{argument} is True or False, got {quote(flag)}")
+    return bool(flag)
+
+
+def as_output_path(file_name: object) -> Path:
+    text = os.fspath(file_name) if isinstance(file_name, os.PathLike) else file_name
+    if not isinstance(text, str) or "\0" in text:
+        raise InvalidRequest(f"export takes the path of a file, got {quote(file_name)}")
+    return Path(text)
 
 
 def as_specs(inputs: Resizable, dims: Sequence[Dims] | None = None) -> list[InputSpec]:

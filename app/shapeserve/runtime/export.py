@@ -43,13 +43,14 @@ def finish_export(
     file: OnnxFile, signature: Signature, quantization_type: int, outputs: Sequence[str] | None
 ) -> onnx.ModelProto:
     """Takes over `file`. The result has no external data, passes the checker, and has loaded."""
-    if quantization_type not in (_NO_QUANTISATION, _WEIGHTS_ONLY, _KEEP_QUANTISATION):
+    known = (_NO_QUANTISATION, _WEIGHTS_ONLY, _KEEP_QUANTISATION)
+    if not isinstance(quantization_type, int | np.integer) or quantization_type not in known:
         raise InvalidRequest(
             f"quantization_type is 0 for none or 1 for int8 weights, got {quote(quantization_type)}"
         )
     model = file.model
     if outputs:
-        cut(model, [outputs] if isinstance(outputs, str) else list(dict.fromkeys(outputs)))
+        cut(model, list(dict.fromkeys(outputs)))
     embed_external_data(model, file.data_dir)
     if quantization_type == _WEIGHTS_ONLY:
         quantise_weights(model)

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Concatenate, Generic, ParamSpec, TypeAlias
 
+import numpy as np
+
 from shapeserve.errors import InvalidModel, InvalidSettings, InvalidState, quote
 from shapeserve.formats.model_file import ModelFile, ModelType
 from shapeserve.formats.source import SourceLike, open_source
@@ -59,7 +61,8 @@ def open_model(
         if source._file is None:
             raise InvalidState("this graph is not loaded, or was freed")
         return source._file
-    if model_type is not None and model_type not in tuple(ModelType):
+    is_known = isinstance(model_type, int | np.integer) and model_type in tuple(ModelType)
+    if model_type is not None and not is_known:
         shown = quote(model_type) if isinstance(model_type, int) else type(model_type).__name__
         raise InvalidModel(f"model_type is a ModelType, got {shown}")
     return ModelFile(

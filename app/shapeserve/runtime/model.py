@@ -3,7 +3,6 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
@@ -18,6 +17,9 @@ from shapeserve.runtime.arguments import (
     Resizable,
     Weights,
     as_feeds,
+    as_flag,
+    as_names,
+    as_output_path,
     as_specs,
     as_weights,
     in_python_order,
@@ -102,7 +104,7 @@ class Model:
     def get_outputs_by_node_name(self, node_name: str) -> list[Tensor]:
         """The model outputs that this node makes; none for an inner node."""
         nodes = self._built.program.origin.node_outputs
-        if node_name not in nodes:
+        if not isinstance(node_name, str) or node_name not in nodes:
             last = [name for name, outputs in nodes.items() if outputs]
             hint = suggest(node_name, last, "named nodes that make outputs")
             raise UnknownTensor(f"unknown node {quote(node_name)}", hint=hint, node=node_name)
@@ -115,8 +117,7 @@ class Model:
         """Arrays in and arrays out, by name. Never trains, and touches none of the tensors."""
         if not isinstance(feeds, Mapping):
             raise InvalidRequest(f"run takes a dict of arrays by name, got {type(feeds).__name__}")
-        names = None if outputs is None else [outputs] if isinstance(outputs, str) else [*outputs]
-        return self._built.infer(as_feeds(feeds, self._signature), names)
+        return self._built.infer(as_feeds(feeds, self._signature), as_names(outputs, "outputs"))
 
     def predict(self, inputs: object = None) -> list[Tensor]:
         """Run on the filled input tensors, or on a dict, a list in input order, or one array.
@@ -150,7 +151,7 @@ class Model:
     ) -> dict[str, InputSpec]:
         """The output specs for these input shapes, and these inputs' values, without running."""
         program = self._built.program
-        data = as_feeds(values or {}, program.signature)
+        data = as_feeds({} if values is None else values, program.signature)
         specs = self._built.without_label(as_specs({} if inputs is None else inputs))
         ports = program.infer_shapes(specs, data)
         return {port.name: spec_of(port) for port in ports}
@@ -179,9 +180,7 @@ class Model:
 
         A model that was decrypted is encrypted again with its key, unless `enc_mode` is None.
         """
-        session = self._built
-        if not isinstance(file_name, str | os.PathLike):
-            raise InvalidRequest(f"export takes the path of a file, got {quote(file_name)}")
+        session, path = self._built, as_output_path(file_name)
         opened_with = session.program.origin.cipher
         own_key = opened_with.key if opened_with else None
         key = own_key if enc_key is None else key_bytes(enc_key)
@@ -189,14 +188,16 @@ class Model:
             raise InvalidRequest("enc_key needs an enc_mode")
         cipher = None if key is None or enc_mode is None else Cipher(key, enc_mode)
         model = session.export(
-            quantization_type, output_tensor_names, with_loss=not is_only_export_infer
+            quantization_type,
+            as_names(output_tensor_names, "output_tensor_names"),
+            with_loss=not as_flag(is_only_export_infer, "is_only_export_infer"),
         )
-        write_model(model, Path(file_name), cipher)
+        write_model(model, path, cipher)
         return self
 
     def set_train_mode(self, train: bool) -> Self:
         """Switching either way applies the gradients of an unfinished virtual batch."""
-        self._built.set_train_mode(bool(train))
+        self._built.set_train_mode(as_flag(train, "train"))
         self._follow(keep_data=True)
         return self
 

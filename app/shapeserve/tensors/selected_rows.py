@@ -50,6 +50,8 @@ class SelectedRows:
 
     def to_dense(self, max_bytes: int = MAX_TENSOR_BYTES) -> Array:
         """The whole tensor, with rows of one index summed."""
+        if not isinstance(max_bytes, int | float | np.integer):
+            raise InvalidValue(f"max_bytes is a number, got {quote(max_bytes)}")
         if math.prod(max(n, 1) for n in self.dense_shape) * self.value.itemsize > max_bytes:
             raise TooLarge(
                 f"a dense tensor of shape {list(self.dense_shape)} is over the limit of "

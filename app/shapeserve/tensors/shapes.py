@@ -10,6 +10,7 @@ import numpy as np
 from shapeserve.errors import InvalidSpec, ShapeMismatch, quote
 
 MAX_SIZE = 2**63 - 1
+_WHOLE = int | np.integer
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +22,8 @@ class Dim:
     name: str | None = None
 
     def __post_init__(self) -> None:
+        if not isinstance(self.low, _WHOLE) or not isinstance(self.high, _WHOLE | None):
+            raise InvalidSpec(f"a range's ends are integers, got {quote((self.low, self.high))}")
         if self.low < 0 or (self.high is not None and self.high < self.low):
             raise InvalidSpec(f"a range needs 0 <= min <= max, got {self.low}..{self.high}")
 
@@ -81,9 +84,9 @@ class Shape:
     __slots__ = ("_dims",)
 
     def __init__(self, dims: ShapeLike) -> None:
-        if isinstance(dims, str) or not isinstance(dims, Iterable | None):
-            raise InvalidSpec(f"a shape is a list of dims, got {quote(dims)}")
         given = dims.dims if isinstance(dims, Shape) else dims
+        if isinstance(given, str) or not (given is None or np.iterable(given)):
+            raise InvalidSpec(f"a shape is a list of dims, got {quote(dims)}")
         self._dims: tuple[Dim, ...] | None = None if given is None else tuple(map(_dim, given))
 
     @property
@@ -242,7 +245,7 @@ def read_size(size: object) -> int:
     """A dim as users write it; -1 if it is free."""
     if size is None:
         return -1
-    if isinstance(size, bool) or not isinstance(size, int | np.integer):
+    if isinstance(size, bool) or not isinstance(size, _WHOLE):
         raise InvalidSpec(f"a dim is an integer, or -1 or None if it is free; got {quote(size)}")
     if not -1 <= size <= MAX_SIZE:
         raise InvalidSpec(f"{quote(size)} is not a size; write -1 for a free dim")

@@ -77,12 +77,23 @@ class InputSpec(BaseModel):
         except ValidationError as error:
             raise InvalidSpec(explain(error, list(fields))) from error
 
+    def __setattr__(self, name: str, value: object) -> None:
+        fields = list(type(self).model_fields)
+        before, given = dict(self.__dict__), set(self.model_fields_set)
+        try:
+            super().__setattr__(name, value)
+        except ValidationError as error:
+            # pydantic has assigned the field by the time that the fields are checked together.
+            self.__dict__.update(before)
+            self.model_fields_set.intersection_update(given)
+            raise InvalidSpec(explain(error, fields)) from error
+
     @field_validator("shape", mode="before")
     @classmethod
     def _read_shape(cls, shape: object) -> object:
         if shape is None:
             return None
-        if not isinstance(shape, list | tuple | np.ndarray):
+        if not isinstance(shape, list | tuple | np.ndarray) or not np.iterable(shape):
             raise InvalidSpec(f"expected a list of dims, got {quote(shape)}")
         return [read_size(size) for size in shape]
 
@@ -130,7 +141,7 @@ class InputSpec(BaseModel):
     def from_tensor(cls, tensor: Tensor, name: str | None = None) -> Self:
         if not isinstance(tensor, Tensor):
             raise InvalidSpec(f"from_tensor takes a Tensor, got {type(tensor).__name__}")
-        return cls(tensor.shape, tensor.dtype, name or tensor.name)
+        return cls(tensor.shape, tensor.dtype, tensor.name if name is None else name)
 
     def batch(self, batch_size: int | Sequence[int]) -> Self:
         """Put a batch axis in front, in place."""
