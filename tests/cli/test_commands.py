@@ -52,6 +52,17 @@ def test_inspect_judges_the_model_as_it_would_be_resized():
     assert (exported.get("resize"), opened["resize"]["method"]) == (None, "repaired")
 
 
+def test_a_downloaded_repository_stands_for_its_model_or_lists_its_files(tmp_path):
+    folder_of(tmp_path / "encoder/onnx", model=ADD, model_quantized=dense())
+    folder_of(tmp_path / "pair/onnx", encoder_model=ADD, decoder_model=dense())
+
+    assert "input    b" in run("inspect", "encoder")
+    with pytest.raises(errors.InvalidRequest, match=r"'onnx/decoder_model.onnx', 'onnx/encoder_"):
+        run("inspect", "pair")
+    with pytest.raises(errors.InvalidRequest, match=r"'add.onnx', 'cnn.onnx', 'dense.onnx'"):
+        run("inspect", ".")
+
+
 def test_predict_reads_json_npy_and_npz(tmp_path):
     np.save("x.npy", PIXELS)
     np.savez("x.npz", x=PIXELS)

@@ -109,3 +109,21 @@ def test_shapes_that_were_accepted_excuse_no_others():
             model.run(feeds)
     with pytest.raises(errors.ShapeMismatch):
         model.resize({"a": [2, 2]}).run({"a": a, "b": b})
+
+
+@pytest.mark.parametrize(
+    ("declared", "sent", "hint"),
+    [
+        ("[N, 1]", (3,), "each row is a list of one value: send shape [3, 1]"),
+        ("[1, 4]", (2, 4), "send one row at a time, or resize axis 0 to -1"),
+        ("[1, 4]", (2, 5), None),
+        ("[1]", (2,), None),
+    ],
+)
+def test_a_likely_mistake_gets_a_hint(declared, sent, hint):
+    model = Model().build(graph(f"(float{declared} x) => (float[] y) {{ y = Neg(x) }}"))
+
+    with pytest.raises(errors.ShapeMismatch) as caught:
+        model.run({"x": np.zeros(sent)})
+
+    assert caught.value.details.get("hint") == hint

@@ -7,12 +7,13 @@ from typing import Annotated
 
 import typer
 
-from shapeserve.errors import InvalidRequest, InvalidSpec, quote
+from shapeserve.errors import InvalidRequest, InvalidSpec, listing, quote
 from shapeserve.formats.key_files import read_keys
 from shapeserve.formats.model_file import ModelFile
 from shapeserve.formats.source import FileSource
 from shapeserve.runtime.context import Context
 from shapeserve.runtime.program import Program
+from shapeserve.serving.folder import Folder
 from shapeserve.tensors.shapes import Dim, Shape
 from shapeserve.tensors.spec import InputSpec
 from shapeserve.wire.limits import Limits
@@ -22,7 +23,27 @@ LOCAL_LIMITS = Limits(
     max_body_bytes=1 << 40, max_tensor_bytes=1 << 34, max_json_depth=64, max_json_lists=1 << 30
 )
 
-ModelPath = Annotated[Path, typer.Argument(metavar="FILE", help="The model file.")]
+
+def _model_file(path: Path) -> Path:
+    """A folder stands for the one model that `serve` would find in it."""
+    if not path.is_dir():
+        return path
+    found = Folder(path, None).scan(patient=False).values()
+    newest = {model.versions[-1][1].path for model in found if model.versions}
+    if len(newest) == 1:
+        return newest.pop()
+    files = newest or path.absolute().glob("*/*.onnx")
+    names = sorted(str(file.relative_to(path.absolute())) for file in files)
+    hint = f"name one of its files: {listing(names)}" if names else "it has no model file"
+    raise InvalidRequest(f"{str(path)!r} is a folder", hint=hint)
+
+
+ModelPath = Annotated[
+    Path,
+    typer.Argument(
+        metavar="FILE", help="The model file, or a folder with one model.", callback=_model_file
+    ),
+]
 KeyFiles = Annotated[
     list[Path] | None,
     typer.Option("--key-file", envvar="SHAPESERVE_KEY_FILE", help="A key for an encrypted model."),

@@ -221,6 +221,11 @@ def _likely_mistake(shape: Shape, sizes: tuple[int, ...]) -> str | None:
         return f"the batch axis seems to be missing: send shape {list(batch)}"
     if len(sizes) == len(dims) + 1 and sizes[0] == 1 and shape.is_compatible_with(sizes[1:]):
         return f"there is one axis too many: send shape {list(sizes[1:])}"
+    if unbatched and sizes and dims[-1].size == 1 and shape.is_compatible_with([*sizes, 1]):
+        return f"each row is a list of one value: send shape {[*sizes, 1]}"
+    if len(sizes) == len(dims) > 1 and dims[0].size == 1 and sizes[0] > 1:
+        one_row = shape.is_compatible_with([1, *sizes[1:]])
+        return "send one row at a time, or resize axis 0 to -1" if one_row else None
     if len(batch) < 3:
         return None
     layouts = {
