@@ -1,9 +1,11 @@
 import json
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
+from shapeserve.serving.metrics import Metrics
 from tests.support.crowd import on_every_worker, together
 from tests.support.graphs import scale
 from tests.support.server import eventually, folder_of
@@ -25,6 +27,36 @@ def test_every_worker_reports_the_counts_of_all(serve, tmp_path):
     assert server.metric("queue_seconds_count", model="m") == 30
     assert server.metric("batch_size_sum", model="m") == 60
     assert server.metric("model_state", model=odd, state="failed") == 1
+
+    [stats] = server.get("/v2/models/m/stats").json()["model_stats"]
+    spent, sizes = stats["inference_stats"], stats["batch_stats"]
+    assert (stats["name"], stats["version"], stats["inference_count"]) == ("m", "1", 60)
+    assert [spent[kind]["count"] for kind in ("success", "fail", "queue")] == [30, 10, 30]
+    assert spent["success"]["ns"] > spent["queue"]["ns"] > 0
+    assert sum(size["batch_size"] * size["compute_infer"]["count"] for size in sizes) == 60
+    assert abs(stats["last_inference"] / 1000 - time.time()) < 600
+    assert {
+        "# TYPE nv_inference_count counter",
+        'nv_inference_count{model="m",version="1"} 60.0',
+        f'nv_inference_exec_count{{model="m",version="1"}} {stats["execution_count"]}.0',
+        'nv_inference_request_success{model="m",version="1"} 30.0',
+        'nv_inference_request_failure{model="m",reason="OTHER",version="1"} 10.0',
+        'nv_inference_pending_request_count{model="m",version="1"} 0.0',
+    } <= set(server.get("/metrics").text.splitlines())
+
+
+def test_versions_never_use_up_the_meters_or_lose_a_models_counts():
+    metrics = Metrics()
+    loaded = metrics.meter("m", "1")
+
+    for version in range(2, 10_000):
+        metrics.meter("m", str(version)).answered("ok", 0.5)
+    loaded.answered("ok", 0.5)
+
+    by_version = metrics.statistics("m")
+    assert by_version["m", "1"].succeeded == by_version["m", "9999"].succeeded == (1, 0.5)
+    requests = next(metrics.families({"m": "ready"}))
+    assert [(s.labels["model"], s.value) for s in requests.samples] == [("m", 9999)]
 
 
 def test_json_logs_carry_request_ids_and_no_data(serve, tmp_path):

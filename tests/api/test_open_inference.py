@@ -1,10 +1,11 @@
+import base64
 import json
 
 import numpy as np
 import pytest
 
-from tests.support.graphs import floats
-from tests.support.server import refusal
+from tests.support.graphs import SLOW, floats, scale
+from tests.support.server import folder_of, output, refusal
 
 LENGTH = "inference-header-content-length"
 
@@ -125,8 +126,133 @@ def test_a_bad_length_header_is_refused(zoo, length):
 
 
 def test_a_parameter_that_would_change_the_answer_is_not_ignored(zoo):
-    outputs = [{"name": "y", "parameters": {"classification": 2}}]
+    request = {"inputs": [{"name": "x", "data": [1]}], "parameters": {"sequence_id": 7}}
 
-    reply = infer(zoo, "float", {"inputs": [{"name": "x", "data": [1]}], "outputs": outputs})
+    assert "sequence_id" in refusal(infer(zoo, "float", request), 400, "invalid_request")["error"]
 
-    assert "classification" in refusal(reply, 400, "invalid_request")["error"]
+
+@pytest.mark.parametrize("dtype", ["float", "bfloat16"])
+def test_a_large_binary_tensor_comes_back_whole(zoo, dtype):
+    datatype, size = ("FP32", 4) if dtype == "float" else ("BF16", 2)
+    block = np.arange(50_000 * size, dtype=np.uint8).tobytes()
+    request = {
+        "inputs": [binary("x", datatype, [500, 100], len(block))],
+        "parameters": {"binary_data_output": True},
+    }
+
+    assert split(infer(zoo, dtype, request, block))[1] == block
+
+
+@pytest.mark.parametrize(
+    ("accepted", "used"), [("gzip", "gzip"), ("deflate", "deflate"), ("gzip, deflate", None)]
+)
+def test_a_reply_is_compressed_for_a_client_that_names_one_encoding(zoo, accepted, used):
+    request = {"inputs": [{"name": "x", "data": list(range(1000))}]}
+
+    reply = zoo.post("/v2/models/int64/infer", json=request, headers={"accept-encoding": accepted})
+
+    assert reply.headers.get("content-encoding") == used
+    assert reply.json()["outputs"][0]["data"] == list(range(1000))
+
+
+def classes(zoo, model, inputs, count, output="y"):
+    outputs = [{"name": output, "parameters": {"classification": count}}]
+    return infer(zoo, model, {"inputs": inputs, "outputs": outputs})
+
+
+@pytest.mark.parametrize(
+    ("model", "data", "count", "shape", "expected"),
+    [
+        ("float", [1, "NaN", 2.5, 1], 9, [4], "2.500000:2 1.000000:0 1.000000:3 nan:1"),
+        ("uint8", [0, 255, 7], 2, [2], "255:1 7:2"),
+        ("int64", [-(2**63), -1], 1, [1], "-1:1"),
+        ("bfloat16", [1, 3], 1, [1], "3.000000:1"),
+        ("float", [], 3, [0], ""),
+    ],
+)
+def test_classification_lists_the_best_first(zoo, model, data, count, shape, expected):
+    [got] = classes(zoo, model, [{"name": "x", "data": data}], count).json()["outputs"]
+
+    assert got == {"name": "y", "datatype": "BYTES", "shape": shape, "data": expected.split()}
+
+
+def test_classification_ranks_each_row_alone(zoo):
+    inputs = [{"name": "a", "data": [[1, 2, 3], [9, 8, 7]]}, {"name": "b", "data": [[0] * 3] * 2}]
+
+    [got] = classes(zoo, "add", inputs, 1).json()["outputs"]
+
+    assert (got["shape"], got["data"]) == ([2, 1], ["3.000000:2", "9.000000:0"])
+
+
+def test_classification_uses_the_labels_in_the_model(zoo):
+    info = zoo.info("forest")
+    [port], [scores] = info["inputs"], [each for each in info["outputs"] if "labels" in each]
+    inputs = [{"name": port["name"], "data": floats(1, port["shape"][1]).tolist()}]
+
+    [best] = classes(zoo, "forest", inputs, 1, scores["name"]).json()["outputs"][0]["data"]
+
+    _, index, label = best.split(":")
+    assert label == str(scores["labels"][int(index)])
+
+
+@pytest.mark.parametrize(("model", "data", "count"), [("string", ["a"], 1), ("float", [1], -1)])
+def test_a_classification_that_makes_no_sense_is_refused(zoo, model, data, count):
+    refusal(classes(zoo, model, [{"name": "x", "data": data}], count), 400, "invalid_request")
+
+
+def test_the_configuration_has_bare_integers_and_leaves_out_the_batch_axis(zoo):
+    config = zoo.get("/v2/models/digits/versions/1/config").json()
+
+    assert (config["name"], config["max_batch_size"]) == ("digits", 64)
+    assert [(i["name"], i["data_type"], i["dims"]) for i in config["input"]] == [
+        ("x", "TYPE_FP32", [64])
+    ]
+    assert "sequence_batching" not in config
+
+
+def test_every_model_has_a_configuration(zoo):
+    for name in zoo.get("/v2/models").json()["models"]:
+        assert zoo.get(f"/v2/models/{name}/config").json()["name"] == name
+
+
+def test_the_index_says_why_a_model_is_unavailable(zoo):
+    everything = {each["name"]: each for each in zoo.post("/v2/repository/index").json()}
+    ready = zoo.post("/v2/repository/index", json={"ready": True}).json()
+
+    assert everything["add"] == {"name": "add", "version": "1", "state": "READY"}
+    assert everything["broken"]["state"] == "UNAVAILABLE"
+    assert everything["broken"]["reason"] == zoo.info("broken")["reason"]
+    assert {each["name"] for each in ready} == everything.keys() - {"broken"}
+
+
+@pytest.mark.parametrize(
+    "parameters",
+    [{"confg": "{}"}, {"config": {}}, {"file:1/model.onnx": "%%%"}, {"file:1/model.onnx": 3}],
+)
+def test_a_load_with_bad_parameters_is_refused(zoo, parameters):
+    reply = zoo.post("/v2/repository/models/new/load", json={"parameters": parameters})
+
+    refusal(reply, 400, "invalid_request")
+
+
+def test_load_and_unload_need_the_admin_key(serve, tmp_path):
+    server = serve(folder_of(tmp_path, stats=SLOW), "--api-key=user", "--admin-key=admin")
+    user, admin = ({"authorization": f"Bearer {key}"} for key in ("user", "admin"))
+    upload = {"config": "{}", "file:1/model.onnx": base64.b64encode(scale(3)).decode()}
+
+    def change(model, action, headers, **body):
+        return server.post(f"/v2/repository/models/{model}/{action}", headers=headers, json=body)
+
+    refusal(server.post("/v2/repository/index"), 401, "unauthorized")
+    refusal(change("stats", "unload", user), 403, "forbidden")
+    refusal(change("new", "load", user, parameters=upload), 403, "forbidden")
+    assert change("stats", "unload", admin).status_code == 200
+    assert server.post("/v2/repository/index", headers=user).json()[0]["reason"] == "unloaded"
+    assert change("stats", "load", admin).status_code == 200
+    assert change("new", "load", admin, parameters=upload).status_code == 200
+
+    server.headers.update(user)
+    assert output(server.predict("new", [[2]])) == [[6]]
+    assert {"inputs", "model_stats"} <= server.get("/v2/models/stats").json().keys()
+    late = {"inputs": [{"name": "steps", "data": 10**12}], "parameters": {"timeout": 50_000}}
+    refusal(infer(server, "stats", late), 504, "deadline_exceeded")

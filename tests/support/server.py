@@ -109,6 +109,10 @@ class Server(httpx.Client):
         return Path(self._log.name).read_text()
 
     @property
+    def grpc_address(self):
+        return "127.0.0.1:" + re.search(r"gRPC is on port (\d+)", self.log)[1]
+
+    @property
     def children(self):
         pid = self.process.pid
         return [

@@ -42,15 +42,24 @@ class Tracing:
     def record(self, exchange: Exchange, seconds: float) -> None:
         method, ended = exchange.scope["method"], time.time_ns()
         carrier = {key: exchange.header(key.encode()) for key in ("traceparent", "tracestate")}
-        route = getattr(exchange.scope.get("route"), "path", "")
+        path = exchange.scope["path"][:200]
+        attributes: dict[str, str | int]
+        if exchange.scope["type"] == "grpc":
+            name = path.lstrip("/")
+            attributes = {"rpc.system": "grpc", "rpc.method": name}
+        else:
+            name = f"{method} {getattr(exchange.scope.get('route'), 'path', '')}"
+            attributes = {
+                "http.request.method": method,
+                "http.response.status_code": exchange.status,
+                "url.path": path,
+            }
         span = self._tracer.start_span(
-            f"predict {exchange.model}".strip() if exchange.is_inference else f"{method} {route}",
+            f"predict {exchange.model}".strip() if exchange.is_inference else name,
             self._propagator.extract(carrier),
             SpanKind.SERVER,
             {
-                "http.request.method": method,
-                "http.response.status_code": exchange.status,
-                "url.path": exchange.scope["path"][:200],
+                **attributes,
                 "shapeserve.model": exchange.model,
                 "shapeserve.outcome": exchange.outcome,
                 "shapeserve.request_id": exchange.id.decode(),

@@ -16,12 +16,14 @@ _MAX_SPELT_OUT = 16
 _MAX_PORTS = 8
 
 
-def print_banner(registry: Registry, url: str) -> None:
+def print_banner(registry: Registry, url: str, grpc_address: str | None) -> None:
     if registry.settings.log_format == "json":
-        log.info("ready" if registry.is_ready else "not ready", extra={"fields": {"url": url}})
+        fields = {"url": url} | ({"grpc": grpc_address} if grpc_address else {})
+        log.info("ready" if registry.is_ready else "not ready", extra={"fields": fields})
         return
     entries = list(registry.entries.values())
-    lines = [f"Shapeserve is at {url} (API docs: {url}/docs)", ""]
+    lines = [f"Shapeserve is at {url} (API docs: {url}/docs)"]
+    lines += [f"Its gRPC service is at {grpc_address}", ""] if grpc_address else [""]
     for entry in entries:
         lines += [*_describe(entry), ""]
     if not entries:

@@ -10,6 +10,8 @@ from multiprocessing.connection import Connection
 from shapeserve.cluster.mailbox import Mailbox, answer
 from shapeserve.serving.loading import Attempt
 from shapeserve.serving.plans import Recipe
+from shapeserve.serving.settings import Settings
+from shapeserve.serving.shared_memory import Regions
 from shapeserve.serving.team import Team
 
 log = logging.getLogger(__name__)
@@ -22,12 +24,14 @@ _LONE_PATIENCE_SECONDS = 4.0
 class Crew(Team):
     """Made by the supervisor before it forks."""
 
-    def __init__(self, workers: int, load_timeout_seconds: float) -> None:
+    def __init__(self, workers: int, settings: Settings) -> None:
         super().__init__(workers)
+        if settings.shared_memory:
+            self.regions = Regions()
         self.rehearsals = Mailbox()
         self._mailboxes = [Mailbox() for _ in range(workers)]
         self._stages = mmap.mmap(-1, workers)
-        self._load_timeout_seconds = load_timeout_seconds
+        self._load_timeout_seconds = settings.load_timeout_seconds
         self._slot = 0
 
     def join(self, slot: int) -> None:

@@ -15,10 +15,10 @@ from typing import Any
 from shapeserve.api.app import App
 from shapeserve.cluster.children import STOP_SIGNALS, cause_of_death, fork
 from shapeserve.cluster.crew import Crew
+from shapeserve.cluster.ports import GrpcPort, host_and_port, listen
 from shapeserve.cluster.rehearsals import Rehearsals
 from shapeserve.cluster.sizing import sized
-from shapeserve.cluster.worker import BACKLOG, configure, run_worker
-from shapeserve.errors import InvalidSettings
+from shapeserve.cluster.worker import configure, run_worker
 from shapeserve.host import tune_allocator
 from shapeserve.runtime.context import Context
 from shapeserve.serving.registry import Registry
@@ -33,17 +33,21 @@ _MAX_OPEN_FILES = 65536
 
 
 class Supervisor:
-    def __init__(self, settings: Settings, on_settled: Callable[[Registry, str], None]) -> None:
+    def __init__(
+        self, settings: Settings, on_settled: Callable[[Registry, str, str | None], None]
+    ) -> None:
         """Everything that can be refused is refused here, before any process starts."""
         store = Store(settings.state_folder)
         self._settings = settings = sized(settings, store)
         Context(settings.threads, settings.device)
         workers = settings.workers or 1
-        self._crew = Crew(workers, settings.load_timeout_seconds)
+        self._crew = Crew(workers, settings)
         self._app = App(settings, self._crew, store)
         self._config = configure(self._app, settings)
-        self._listener = _listen(settings)
+        self._listener = listen(settings)
         self._port = self._listener.getsockname()[1]
+        grpc_port = settings.grpc_port
+        self._grpc = None if grpc_port is None else GrpcPort(settings, grpc_port)
         self._on_settled = on_settled
         self._rehearsals = Rehearsals(settings, self._crew.rehearsals, self._fork_off_port)
         self._workers: dict[int, BaseProcess] = {}
@@ -53,11 +57,15 @@ class Supervisor:
 
     @property
     def url(self) -> str:
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self._settings.host, self._settings.host)
-        scheme = "https" if self._settings.tls_cert else "http"
-        return f"{scheme}://{f'[{host}]' if ':' in host else host}:{self._port}"
+        return f"{'https' if self._settings.tls_cert else 'http'}://{self._address(self._port)}"
+
+    def _address(self, port: int) -> str:
+        host = self._settings.host
+        return host_and_port({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port)
 
     def run(self) -> None:
+        if self._grpc is not None:
+            log.info("gRPC is on port %d", self._grpc.number)
         log.info(
             "listening on %s port %d (workers: %d, engine threads each: %d)",
             self._settings.host,
@@ -101,8 +109,12 @@ class Supervisor:
     def _work(self, slot: int) -> None:
         self._crew.join(slot)
         first = self._crew.speaks and not self._crew.is_replacement
-        on_settled = (lambda registry: self._on_settled(registry, self.url)) if first else None
-        run_worker(self._config, self._listener, self._app.registry, on_settled)
+        on_settled = self._announce if first else None
+        run_worker(self._config, self._listener, self._grpc, self._app, on_settled)
+
+    def _announce(self, registry: Registry) -> None:
+        grpc_address = self._address(self._grpc.number) if self._grpc else None
+        self._on_settled(registry, self.url, grpc_address)
 
     def _fork_off_port(self, work: Callable[[], None]) -> BaseProcess:
         def off_port() -> None:
@@ -132,23 +144,6 @@ class Supervisor:
         self._listener.close()
         for worker in self._workers.values():
             worker.terminate()
-
-
-def _listen(settings: Settings) -> socket.socket:
-    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
-    try:
-        return socket.create_server(
-            (settings.host, settings.port),
-            family=family,
-            backlog=BACKLOG,
-            dualstack_ipv6=settings.host == "::",
-        )
-    except OSError as error:
-        raise InvalidSettings(
-            f"cannot listen on {settings.host}:{settings.port}: "
-            f"{str(error.strerror).partition(' (')[0]}",
-            hint="choose another --host or --port",
-        ) from error
 
 
 def _allow_many_connections() -> None:

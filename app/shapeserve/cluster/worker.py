@@ -1,4 +1,4 @@
-"""One worker process: uvicorn on the supervisor's socket."""
+"""One worker process: uvicorn on the supervisor's socket, and gRPC beside it."""
 
 import asyncio
 import signal
@@ -14,11 +14,11 @@ import uvloop
 from shapeserve.api.app import App
 from shapeserve.api.connection import Connection
 from shapeserve.cluster.children import STOP_SIGNALS
+from shapeserve.cluster.ports import BACKLOG, GrpcPort
 from shapeserve.errors import InvalidSettings
 from shapeserve.serving.registry import Registry
 from shapeserve.serving.settings import Settings
 
-BACKLOG = 4096
 _ACCEPT_CHECK_SECONDS = 0.05
 _LATE_SECONDS = 0.01
 _ACCEPTS_AT_ONCE = 128
@@ -53,20 +53,41 @@ def configure(app: App, settings: Settings) -> uvicorn.Config:
 def run_worker(
     config: uvicorn.Config,
     listener: socket.socket,
-    registry: Registry,
+    grpc_port: GrpcPort | None,
+    app: App,
     on_settled: Callable[[Registry], None] | None,
 ) -> None:
-    server = uvicorn.Server(config)
+    server = uvicorn.Server(config) if grpc_port is None else _WithGrpc(config, grpc_port, app)
     for number in STOP_SIGNALS:  # uvicorn raises the signal again once it has drained
         signal.signal(number, server.handle_exit)
     loop = uvloop.new_event_loop()
     chores = [
-        loop.create_task(_when_settled(registry, on_settled)),
+        loop.create_task(_when_settled(app.registry, on_settled)),
         loop.create_task(_accept_when_busy(server, listener)),
     ]
     loop.run_until_complete(server.serve([listener]))
     for chore in chores:
         chore.cancel()
+
+
+class _WithGrpc(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, port: GrpcPort, app: App) -> None:
+        super().__init__(config)
+        self._port, self._app = port, app
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        from shapeserve.api.grpc.server import GrpcServer
+
+        self._grpc = GrpcServer(self._app)
+        await super().startup(sockets)  # a replacement waits here for its models
+        if self.started:
+            await self._grpc.start(self._port.address, self._port.key_and_chain)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        # uvicorn waits for these tasks before it lets the models go.
+        self.server_state.tasks.add(draining := asyncio.create_task(self._grpc.drain()))
+        draining.add_done_callback(self.server_state.tasks.discard)
+        await super().shutdown(sockets)
 
 
 async def _accept_when_busy(server: uvicorn.Server, listener: socket.socket) -> None:

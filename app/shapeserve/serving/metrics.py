@@ -5,12 +5,10 @@ counts of the worker that died.
 """
 
 import mmap
-import threading
-from bisect import bisect_left
+import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from itertools import accumulate
-from typing import NamedTuple
 
 import numpy as np
 from prometheus_client.core import (
@@ -20,89 +18,38 @@ from prometheus_client.core import (
     Metric,
 )
 
-from shapeserve import errors
+from shapeserve.serving.meter import (
+    BATCH,
+    CELLS,
+    DEPTH_AT,
+    LAST_RUN_AT,
+    LATENCY,
+    MODEL_CELLS,
+    OUTCOMES,
+    QUEUE,
+    Histogram,
+    Meter,
+    Statistics,
+)
 from shapeserve.tensors.dtypes import Array
 
+__all__ = ["Meter", "Metrics"]
+
 STATES = ("loading", "ready", "failed", "unloaded")
-_OUTCOMES = ("ok", "abandoned", *(getattr(errors, name).code for name in errors.__all__))
-_OUTCOME_AT = {outcome: at for at, outcome in enumerate(_OUTCOMES)}
-_SECONDS = (
-    1e-4,
-    2.5e-4,
-    5e-4,
-    1e-3,
-    2.5e-3,
-    5e-3,
-    0.01,
-    0.025,
-    0.05,
-    0.1,
-    0.25,
-    0.5,
-    1,
-    2.5,
-    10,
-    60,
+
+_MAX_BLOCKS = 8192  # later meters count under the empty name; untouched pages cost nothing
+_VERSIONS_REMEMBERED = 16  # for each model; then a new version takes over an idle one's block
+_BLOCK = np.dtype(
+    [
+        ("name", "S256"),
+        ("version", "S24"),
+        ("cells", "f8", CELLS),
+        ("inherited", "f8", MODEL_CELLS),  # what the block had counted for earlier versions
+    ]
 )
-_ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+_REGION = np.dtype([("used", "i8"), ("restarts", "i8"), ("blocks", _BLOCK, _MAX_BLOCKS)])
 
-
-class _Histogram(NamedTuple):
-    """A count for each bound and for what is above them all, then the sum."""
-
-    name: str
-    help: str
-    bounds: tuple[float, ...]
-    start: int
-
-    @property
-    def sum_at(self) -> int:
-        return self.start + len(self.bounds) + 1
-
-
-_LATENCY = _Histogram(
-    "request_seconds", "From a request's first byte to its reply.", _SECONDS, len(_OUTCOMES)
-)
-_QUEUE = _Histogram("queue_seconds", "Time spent waiting to run.", _SECONDS, _LATENCY.sum_at + 1)
-_BATCH = _Histogram("batch_size", "Rows in each run.", _ROWS, _QUEUE.sum_at + 1)
-_DEPTH_AT = _BATCH.sum_at + 1
-_COMPUTE_AT = _DEPTH_AT + 1
-_CELLS = _COMPUTE_AT + 1
-
-_NAME_BYTES = 256
-_MAX_MODELS = 8192  # later ones count under the empty name; untouched pages cost nothing
-_BLOCK = np.dtype([("name", f"S{_NAME_BYTES}"), ("version", "S24"), ("cells", "f8", _CELLS)])
-_REGION = np.dtype([("used", "i8"), ("restarts", "i8"), ("blocks", _BLOCK, _MAX_MODELS)])
-
-
-class Meter:
-    """One model's counters in one worker."""
-
-    def __init__(self, cells: Array) -> None:
-        self.lock = threading.Lock()  # held for `queued` and `started`, which run threads call
-        self._cells = cells.data  # several times quicker to index than an array
-
-    def answered(self, outcome: str, seconds: float) -> None:
-        self._cells[_OUTCOME_AT[outcome]] += 1
-        self._observe(_LATENCY, seconds)
-
-    def queued(self, change: int) -> None:
-        self._cells[_DEPTH_AT] += change
-
-    def started(self, rows: int, waits: list[float]) -> None:
-        self.queued(-len(waits))
-        self._observe(_BATCH, rows)
-        for seconds in waits:
-            self._observe(_QUEUE, seconds)
-
-    def ran(self, requests: int, rows: int, seconds: float) -> None:
-        """Called on the event loop, after a run that answered so many requests."""
-        self._cells[_COMPUTE_AT] += requests * seconds  # type: ignore[call-overload]
-
-    def _observe(self, histogram: _Histogram, value: float) -> None:
-        _, _, bounds, start = histogram
-        self._cells[start + bisect_left(bounds, value)] += 1
-        self._cells[start + len(bounds) + 1] += value  # type: ignore[call-overload]
+Label = tuple[str, str]  # model and version
 
 
 class Metrics:
@@ -115,28 +62,58 @@ class Metrics:
 
     def claim(self, slot: int) -> None:
         self._slot = slot
-        blocks = self._blocks(slot)
-        self._meters = {_label(block): Meter(block["cells"]) for block in blocks}
+        self._own: dict[Label, Array] = {_label(block): block for block in self._blocks(slot)}
+        self._meters = {label: Meter(block["cells"]) for label, block in self._own.items()}
 
     def worker_died(self, slot: int) -> None:
         self._regions["restarts"][slot] += 1
-        self._blocks(slot)["cells"][:, _DEPTH_AT] = 0
+        self._blocks(slot)["cells"][:, DEPTH_AT] = 0
 
     def meter(self, model: str, version: str = "") -> Meter:
         """Only for ids that exist, or a caller could make up labels. "" is for all the others."""
         if (meter := self._meters.get((model, version))) is None:
-            used = int(self._regions["used"][self._slot])
-            if used == _MAX_MODELS:
+            if (block := self._idle_block(model)) is not None:
+                block["inherited"] = block["cells"][:MODEL_CELLS]
+                block["cells"][MODEL_CELLS:] = 0
+                block["version"] = version.encode()
+            elif (used := int(self._regions["used"][self._slot])) < _MAX_BLOCKS:
+                block = self._regions["blocks"][self._slot][used]
+                block["name"], block["version"] = model.encode(), version.encode()
+                self._regions["used"][self._slot] += 1
+            else:
                 return self._meters["", ""]
-            block = self._regions["blocks"][self._slot][used]
-            block["name"], block["version"] = model.encode(), version.encode()
-            self._regions["used"][self._slot] += 1
+            self._own[model, version] = block
             meter = self._meters[model, version] = Meter(block["cells"])
         return meter
 
+    def _idle_block(self, model: str) -> Array | None:
+        """A block of the same model keeps that model's sums from ever going down."""
+        labels = [label for label in self._own if label[0] == model and label[1]]
+        if len(labels) < _VERSIONS_REMEMBERED:
+            return None
+        for label in labels:
+            # A version that is loaded holds its meter, and any other meter ends here.
+            if (held := weakref.ref(self._meters.pop(label))()) is None:
+                return self._own.pop(label)
+            self._meters[label] = held
+        return None
+
+    def statistics(self, model: str | None = None) -> dict[Label, Statistics]:
+        """Every worker's counts, summed for each version of one model or of all."""
+        totals: dict[Label, Array] = defaultdict(lambda: np.zeros(CELLS))
+        for slot in range(len(self._regions)):
+            blocks = self._blocks(slot)
+            for block in blocks if model is None else blocks[blocks["name"] == model.encode()]:
+                total = totals[_label(block)]
+                last_run = max(total[LAST_RUN_AT], block["cells"][LAST_RUN_AT])
+                total += block["cells"]
+                total[:MODEL_CELLS] -= block["inherited"]
+                total[LAST_RUN_AT] = last_run
+        return {label: Statistics(total.tolist()) for label, total in totals.items()}
+
     def families(self, states: Mapping[str, str]) -> Iterator[Metric]:
         """Every worker's counts, summed, for the models in `states`."""
-        totals: dict[str, Array] = defaultdict(lambda: np.zeros(_CELLS))
+        totals: dict[str, Array] = defaultdict(lambda: np.zeros(CELLS))
         for slot in range(len(self._regions)):
             for block in self._blocks(slot):
                 totals[_label(block)[0]] += block["cells"]
@@ -146,12 +123,12 @@ class Metrics:
             "shapeserve_requests", "Inference requests.", labels=["model", "outcome"]
         )
         for model, cells in shown.items():
-            for outcome, count in zip(_OUTCOMES, cells, strict=False):
+            for outcome, count in zip(OUTCOMES, cells, strict=False):
                 if count or (model and outcome == "ok"):
                     requests.add_metric([model, outcome], count)
         yield requests
         del shown[""]
-        for histogram in (_LATENCY, _QUEUE, _BATCH):
+        for histogram in (LATENCY, QUEUE, BATCH):
             yield _histogram_family(histogram, shown)
 
         depth = GaugeMetricFamily("shapeserve_queue_depth", "Requests waiting.", labels=["model"])
@@ -159,7 +136,7 @@ class Metrics:
             "shapeserve_model_state", "1 for the model's state.", labels=["model", "state"]
         )
         for model, cells in shown.items():
-            depth.add_metric([model], cells[_DEPTH_AT])
+            depth.add_metric([model], cells[DEPTH_AT])
             for name in STATES:
                 state.add_metric([model, name], states[model] == name)
         yield from (depth, state)
@@ -172,11 +149,11 @@ class Metrics:
         return blocks
 
 
-def _label(block: Array) -> tuple[str, str]:
+def _label(block: Array) -> Label:
     return bytes(block["name"]).decode(errors="replace"), bytes(block["version"]).decode()
 
 
-def _histogram_family(histogram: _Histogram, models: Mapping[str, list[float]]) -> Metric:
+def _histogram_family(histogram: Histogram, models: Mapping[str, list[float]]) -> Metric:
     family = HistogramMetricFamily(f"shapeserve_{histogram.name}", histogram.help, labels=["model"])
     edges = [*(str(float(bound)) for bound in histogram.bounds), "+Inf"]
     for model, cells in models.items():

@@ -3,15 +3,21 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 
 from shapeserve.serving.loading import Attempt
 from shapeserve.serving.metrics import Metrics
 from shapeserve.serving.plans import Recipe
+from shapeserve.serving.shared_memory import Regions
 
 
 class Team:
     def __init__(self, workers: int = 1) -> None:
         self.metrics = Metrics(workers)
+
+    @cached_property
+    def regions(self) -> Regions:
+        return Regions()
 
     @property
     def speaks(self) -> bool:

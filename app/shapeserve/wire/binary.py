@@ -10,6 +10,7 @@ from shapeserve.tensors.convert import cast
 from shapeserve.tensors.dtypes import BOOL, STRING, Array, DType
 
 _LENGTH = struct.Struct("<I")
+_WORTH_A_VIEW_BYTES = 16 << 10
 
 
 def decode_block(block: memoryview, shape: tuple[int, ...], dtype: DType, name: str) -> Array:
@@ -44,6 +45,13 @@ def _split(block: memoryview, count: int, name: str) -> list[bytes]:
             tensor=name,
         )
     return items
+
+
+def view_block(array: Array) -> bytes | memoryview:
+    """As `encode_block`, but a large array is not copied."""
+    if array.nbytes < _WORTH_A_VIEW_BYTES or array.dtype.kind == "O":
+        return encode_block(array)
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
 def encode_block(array: Array) -> bytes:

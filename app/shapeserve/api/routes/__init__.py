@@ -6,13 +6,16 @@ from shapeserve.api.routes import (
     invoke,
     metadata,
     models,
+    models_v1,
     predict,
+    repository,
     shapes,
+    shared_memory,
     training,
     weights,
 )
 
-ROUTERS = [
-    module.router
-    for module in (predict, invoke, models, shapes, weights, training, health, metadata, docs)
-]
+_NATIVE = (predict, invoke, models, shapes, weights, training, health)
+_OTHER_PROTOCOLS = (metadata, repository, shared_memory, models_v1)
+
+ROUTERS = [module.router for module in (*_NATIVE, *_OTHER_PROTOCOLS, docs)]

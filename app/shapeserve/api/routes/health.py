@@ -8,6 +8,7 @@ from prometheus_client.core import Metric
 
 from shapeserve import __version__
 from shapeserve.api.exchange import error_reply, json_reply
+from shapeserve.api.open_inference.triton_metrics import triton_metrics
 from shapeserve.api.routes.context import USER, Current, Server, respond
 from shapeserve.errors import NotReady, Unauthorized
 from shapeserve.serving.registry import Registry
@@ -51,7 +52,8 @@ async def health(server: Server, exchange: Current) -> Response:
 @router.get("/metrics", dependencies=USER, response_class=Response)
 async def metrics(server: Server) -> Response:
     """Prometheus metrics, summed over all workers."""
-    return Response(generate_latest(_Collector(server.registry)), media_type=CONTENT_TYPE_LATEST)
+    text = generate_latest(_Collector(server.registry)) + triton_metrics(server.registry)
+    return Response(text, media_type=CONTENT_TYPE_LATEST)
 
 
 class _Collector:

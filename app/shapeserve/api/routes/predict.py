@@ -1,11 +1,15 @@
 """The inference routes. `match` finds them ahead of FastAPI, whose routing costs more than a
 small model does; the declarations below document them and serve the same handler."""
 
+from functools import lru_cache
+
 from fastapi import APIRouter, Response
 
 from shapeserve.api.inference import Route
 from shapeserve.api.native import NativeCall
-from shapeserve.api.open_inference import InferRequest, OpenInferenceCall
+from shapeserve.api.open_inference.envelopes import InferRequest
+from shapeserve.api.open_inference.rest import OpenInferenceCall
+from shapeserve.api.predict_v1 import PredictV1Call, PredictV1Request
 from shapeserve.api.routes.context import DOCUMENTED_KEY, Current, Server, json_body, respond
 from shapeserve.api.schemas import PredictRequest
 
@@ -14,8 +18,11 @@ router = APIRouter(dependencies=[DOCUMENTED_KEY])
 _PREDICT = Route(NativeCall)
 _NATIVE_BODY = json_body(PredictRequest)
 _V2_BODY = json_body(InferRequest)
+_V1_BODY = json_body(PredictV1Request)
+_V1_TAG = "KServe v1 and TensorFlow Serving"
 
 
+@lru_cache(maxsize=256)
 def match(path: str) -> Route | None:
     if path == "/predict":
         return _PREDICT
@@ -24,6 +31,10 @@ def match(path: str) -> Route | None:
             return Route(NativeCall, model)
         case ["", "v2", "models", model, "infer"] if model:
             return Route(OpenInferenceCall, model)
+        case ["", "v2", "models", model, "versions", version, "infer"] if model and version:
+            return Route(OpenInferenceCall, model, version)
+        case ["", "v1", "models", last] if last[1:].endswith(":predict"):
+            return Route(PredictV1Call, last.removesuffix(":predict"))
     return None
 
 
@@ -53,3 +64,15 @@ async def infer(id: str, server: Server, exchange: Current) -> Response:
 )
 async def infer_with_version(id: str, version: str, server: Server, exchange: Current) -> Response:
     return await _answer(server, exchange, Route(OpenInferenceCall, id, version))
+
+
+@router.post("/v1/models/{id}:predict", tags=[_V1_TAG], openapi_extra=_V1_BODY)
+async def predict_v1(id: str, server: Server, exchange: Current) -> Response:
+    return await _answer(server, exchange, Route(PredictV1Call, id))
+
+
+@router.post("/v1/models/{id}/versions/{version}:predict", tags=[_V1_TAG], openapi_extra=_V1_BODY)
+async def predict_v1_with_version(
+    id: str, version: str, server: Server, exchange: Current
+) -> Response:
+    return await _answer(server, exchange, Route(PredictV1Call, id, version))

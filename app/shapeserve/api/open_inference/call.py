@@ -1,0 +1,114 @@
+"""What an inference request means, whether REST or gRPC carried it."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from shapeserve.api.exchange import Exchange
+from shapeserve.api.open_inference.classification import classify
+from shapeserve.api.open_inference.envelopes import (
+    InferRequest,
+    OutputParameters,
+    TensorParameters,
+)
+from shapeserve.api.open_inference.shared_memory import named_region
+from shapeserve.api.schemas import read_envelope
+from shapeserve.errors import InvalidRequest
+from shapeserve.serving.served import Served
+from shapeserve.serving.shared_memory import Region
+from shapeserve.tensors.convert import cast
+from shapeserve.tensors.dtypes import STRING, Array, parse_dtype
+from shapeserve.tensors.signature import Feeds, Port
+from shapeserve.wire.binary import decode_block, view_block
+from shapeserve.wire.json_tensors import declared_dtype, declared_shape
+from shapeserve.wire.limits import Limits
+
+Tensor = dict[str, Any]  # as in the protocol's JSON
+
+_BYTE = parse_dtype("uint8")
+
+
+class InferCall:
+    """A transport adds `decode` and `encode`. The usual request leaves these defaults alone."""
+
+    model: str | None
+    version: str | None
+    outputs: list[str] | None = None
+    timeout_seconds: float | None = None
+
+    _exchange: Exchange
+    _limits: Limits
+    _wishes: Mapping[str, OutputParameters] = {}
+    _destinations: Mapping[str, Region] = {}
+
+    def _read_options(self, request: InferRequest) -> None:
+        if parameters := request.parameters:
+            if parameters.sequence_id:
+                raise InvalidRequest(
+                    "the parameter 'sequence_id' is not supported",
+                    hint="no state is kept between requests, so pass it as inputs and outputs",
+                )
+            self.timeout_seconds = parameters.timeout / 1e6 or None
+        if request.outputs:
+            self.outputs = [output.name for output in request.outputs]
+            self._wishes = {o.name: o.parameters for o in request.outputs if o.parameters}
+            self._destinations = {
+                name: region
+                for name, wish in self._wishes.items()
+                if (region := named_region(self._exchange, name, wish))
+            }
+
+    def _decode_binary(self, tensor: Tensor, port: Port, block: memoryview) -> Array:
+        shape = self._shape(tensor, port)
+        dtype = declared_dtype(tensor, port)
+        array = decode_block(block, shape, dtype, port.name)
+        return array if dtype is port.dtype else cast(array, port.dtype, port.name)
+
+    def _shape(self, tensor: Tensor, port: Port) -> tuple[int, ...]:
+        if port.kind != "tensor":
+            message = f"input {port.name!r} is a {port.kind}, not a tensor; use /predict"
+            raise InvalidRequest(message, tensor=port.name)
+        if (shape := declared_shape(tensor, port, self._limits)) is None:
+            raise InvalidRequest(f"input {port.name!r}: binary data needs a 'shape'")
+        return shape
+
+    def _shared_block(self, name: str, parameters: Any, has_data: bool) -> memoryview | None:
+        """An input's bytes, if its parameters say that they are in shared memory."""
+        region = named_region(self._exchange, name, read_envelope(TensorParameters, parameters))
+        if region is None:
+            return None
+        if has_data:
+            message = f"input {name!r} is in shared memory, and cannot have data too"
+            raise InvalidRequest(message, tensor=name)
+        self._limits.check_tensor(name, [region.byte_size], _BYTE)
+        return region.read()
+
+    def _tensors(self, served: Served, results: Feeds) -> Iterator[tuple[Tensor, Array | None]]:
+        """Each output's description, and its data unless that went to shared memory."""
+        ports = served.signature.outputs
+        for name, value in results.items():
+            if not isinstance(value, np.ndarray):
+                if value is None:
+                    continue
+                raise InvalidRequest(f"output {name!r} is not a tensor; use /predict", tensor=name)
+            dtype = ports[name].dtype
+            if name in self._wishes and (count := self._wishes[name].classification):
+                value, dtype = classify(value, count, name, served, self._limits), STRING
+            tensor = {"name": name, "datatype": dtype.protocol_name, "shape": value.shape}
+            if name in self._destinations:
+                tensor["parameters"] = _deliver(value, name, self._destinations[name])
+                value = None
+            yield tensor, value
+
+
+def _deliver(array: Array, name: str, region: Region) -> dict[str, Any]:
+    block = view_block(array)
+    if len(block) > region.byte_size:
+        raise InvalidRequest(
+            f"output {name!r} takes {len(block)} bytes, and its 'shared_memory_byte_size' is "
+            f"{region.byte_size}",
+            tensor=name,
+        )
+    region.write(block)
+    return {"shared_memory_region": region.name, "shared_memory_byte_size": len(block)}

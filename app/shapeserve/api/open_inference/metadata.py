@@ -1,0 +1,122 @@
+"""What the server says of itself and its models, as documents that both transports can send."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from shapeserve import __version__
+from shapeserve.errors import NotFound, NotReady
+from shapeserve.serving.meter import Spent, Statistics
+from shapeserve.serving.registry import Registry
+from shapeserve.serving.served import Entry
+from shapeserve.tensors.signature import Port
+
+Document = dict[str, Any]
+
+_EXTENSIONS = (
+    "binary_tensor_data",
+    "classification",
+    "model_configuration",
+    "model_repository",
+    "parameters",
+    "statistics",
+)
+
+
+def server_metadata(registry: Registry) -> Document:
+    optional = ["system_shared_memory"] if registry.settings.shared_memory else []
+    return {"name": "shapeserve", "version": __version__, "extensions": [*_EXTENSIONS, *optional]}
+
+
+async def model_metadata(registry: Registry, id: str, version: str | None) -> Document:
+    signature = (await registry.serving(id, version)).signature
+    return {
+        "name": id,
+        "versions": [str(number) for number in registry.entry(id).plan.versions],
+        "platform": "onnxruntime_onnx",
+        "inputs": _tensors(signature.main_inputs),
+        "outputs": _tensors(signature.outputs.values()),
+    }
+
+
+def _tensors(ports: Iterable[Port]) -> list[Document]:
+    # The protocol has no way to say "unknown rank".
+    return [
+        {
+            "name": port.name,
+            "datatype": port.dtype.protocol_name,
+            "shape": [-1] if port.shape.sizes is None else port.shape.sizes,
+        }
+        for port in ports
+    ]
+
+
+def version_state(entry: Entry, version: str | None) -> str:
+    """An older version counts as ready, since it loads when a request names it."""
+    if entry.served is None or version != str(entry.plan.newest) or version == entry.served.version:
+        return entry.state
+    return "loading" if entry.failure is None else "failed"
+
+
+def require_ready(registry: Registry, id: str, version: str | None) -> Entry:
+    """A probe needs no key, so it names no other model and gives no reason."""
+    entry = registry.entries.get(id)
+    if entry is None or (version is not None and version not in map(str, entry.plan.versions)):
+        raise NotFound("there is no such model or version", ready=False)
+    if (state := version_state(entry, version)) != "ready":
+        raise NotReady(f"the model is {state}", name=id, ready=False)
+    return entry
+
+
+async def model_statistics(registry: Registry, id: str | None, version: str | None) -> Document:
+    """Of one version, or of those that have been loaded; with no id, for every model served."""
+    if id is not None:
+        await registry.serving(id, version)
+    return {
+        "model_stats": [
+            _statistics(model, number, counts)
+            for (model, number), counts in kept_statistics(registry, id).items()
+            if number and version in (None, number) and registry.entries[model].served
+        ]
+    }
+
+
+def kept_statistics(registry: Registry, id: str | None) -> dict[tuple[str, str], Statistics]:
+    """For the versions that still exist. Version "" has the refusals that never got to one."""
+    counted = registry.team.metrics.statistics(id)
+    labels = (
+        (model, str(number))
+        for model, entry in registry.entries.items()
+        for number in ("", *entry.plan.versions)
+    )
+    return {label: counted[label] for label in labels if label in counted}
+
+
+def _statistics(id: str, version: str, counts: Statistics) -> Document:
+    return {
+        "name": id,
+        "version": version,
+        "last_inference": int(counts.last_run * 1000),
+        "inference_count": counts.rows,
+        "execution_count": counts.runs,
+        "inference_stats": {
+            "success": _duration(counts.succeeded),
+            "fail": _duration(counts.failed),
+            "queue": _duration(counts.queued),
+            **_compute(counts.computed),
+            "cache_hit": _duration(Spent(0, 0)),
+            "cache_miss": _duration(Spent(0, 0)),
+        },
+        "batch_stats": [
+            {"batch_size": size, **_compute(spent)} for size, spent in counts.runs_by_size.items()
+        ],
+    }
+
+
+def _compute(spent: Spent) -> Document:
+    """A run is timed whole: nothing is copied to or from a device around it."""
+    around = _duration(Spent(spent.times, 0))
+    return {"compute_input": around, "compute_infer": _duration(spent), "compute_output": around}
+
+
+def _duration(spent: Spent) -> Document:
+    return {"count": spent.times, "ns": round(spent.seconds * 1e9)}

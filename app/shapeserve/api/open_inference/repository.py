@@ -1,0 +1,63 @@
+"""Triton's model repository extension: the index, and loads that may bring their own files."""
+
+import asyncio
+import base64
+from collections.abc import Mapping
+from typing import Any
+
+from shapeserve.api.open_inference.metadata import Document, version_state
+from shapeserve.errors import InvalidRequest, quote
+from shapeserve.serving.changes import Changes
+from shapeserve.serving.registry import Registry
+from shapeserve.serving.served import Entry
+
+_FILE = "file:"
+_STATES = {"ready": "READY", "loading": "LOADING"}
+
+
+def index(registry: Registry, *, only_ready: bool) -> list[Document]:
+    listed = (
+        _listing(entry, str(number))
+        for entry in registry.entries.values()
+        for number in entry.plan.versions
+    )
+    return [each for each in listed if each["state"] == "READY" or not only_ready]
+
+
+def _listing(entry: Entry, version: str) -> Document:
+    state = version_state(entry, version)
+    listing = {
+        "name": entry.plan.id,
+        "version": version,
+        "state": _STATES.get(state, "UNAVAILABLE"),
+    }
+    if state not in _STATES:
+        listing["reason"] = str(entry.failure.error) if entry.failure else state
+    return listing
+
+
+async def load(changes: Changes, id: str, parameters: Mapping[str, Any]) -> None:
+    """A file is bytes, or base64 where the transport has only text."""
+    for key in parameters:
+        if key != "config" and not key.startswith(_FILE):
+            hint = "a load takes 'config', and files as in 'file:1/model.onnx'"
+            raise InvalidRequest(f"unknown parameter {quote(key)}", hint=hint)
+    if not isinstance(config := parameters.get("config"), str | None):
+        raise InvalidRequest("the parameter 'config' is a string that holds JSON")
+    await changes.import_repository(id, config, await asyncio.to_thread(_files, parameters))
+
+
+def _files(parameters: Mapping[str, Any]) -> dict[str, bytes]:
+    files = {}
+    for key, content in parameters.items():
+        if key.startswith(_FILE):
+            try:
+                # Triton's C++ client breaks its base64 into lines.
+                files[key.removeprefix(_FILE)] = (
+                    content
+                    if isinstance(content, bytes)
+                    else base64.b64decode(content.replace("\n", ""), validate=True)
+                )
+            except (AttributeError, ValueError):
+                raise InvalidRequest(f"the parameter {quote(key)} is not base64") from None
+    return files
