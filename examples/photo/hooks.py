@@ -1,14 +1,13 @@
 """A photo in, its likeliest ImageNet labels out: five, or `?top=N`."""
 
 import io
-from pathlib import Path
+import re
 
 import numpy as np
 from PIL import Image, ImageOps
 
 from shapeserve.errors import InvalidRequest
 
-LABELS = Path(__file__).with_name("labels.txt").read_text(encoding="utf-8").splitlines()
 # As the model's preprocessor_config.json has them.
 SIZE, CROP = 224, 0.875
 MEAN, STD = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
@@ -19,8 +18,8 @@ MAX_PIXELS = 64_000_000
 
 def preprocess(request):
     top = request.query.get("top", "5")
-    if not (top.isdecimal() and len(top) < 5 and 1 <= int(top) <= len(LABELS)):
-        raise InvalidRequest(f"top must be a number from 1 to {len(LABELS)}")
+    if not re.fullmatch("[1-9][0-9]{0,2}|1000", top):
+        raise InvalidRequest("top must be a number from 1 to 1000")
     request.state["top"] = int(top)
 
     image = read_image(request.body)
@@ -32,11 +31,11 @@ def preprocess(request):
 
 
 def postprocess(outputs, request):
-    [logits] = outputs["logits"]
+    [logits], labels = outputs["logits"], request.labels["logits"]
     scores = np.exp(logits - logits.max())
     scores /= scores.sum()
     best = np.argsort(-scores)[: request.state["top"]]
-    return {"labels": [{"label": LABELS[i], "score": scores[i]} for i in best]}
+    return {"labels": [{"label": labels[i], "score": scores[i]} for i in best]}
 
 
 def read_image(body):

@@ -1,15 +1,18 @@
 """Which code is loaded, how a load fails, and what a slow hook can hold up."""
 
+import asyncio
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
 import pytest
 
+from shapeserve.serving.changes import Changes
 from tests.support.crowd import together
 from tests.support.graphs import ROOT, floats, graph, identity, oracle, scale
 from tests.support.hooks import with_hooks
 from tests.support.server import Server, eventually, folder_of, output, refusal
+from tests.support.triton import registry_of
 
 BROKEN = {
     "missing": (None, "cannot read the hooks file 'missing_hooks.py': No such file"),
@@ -124,6 +127,21 @@ def test_no_code_runs_unless_the_operators_settings_name_it(serve, tmp_path):
     (folder / "new.toml").write_text('hooks = "hooks.py"')
     eventually(lambda: server.post("/models/new/invoke").text == "ran")
     assert proof.exists()
+
+
+def test_settings_among_the_files_of_a_triton_load_name_no_code(tmp_path):
+    folder, proof = folder_of(tmp_path / "models"), tmp_path / "ran"
+    code = f"open({str(proof)!r}, 'w').close()\n{answering('ran')}".encode()
+    files = {"1/model.onnx": scale(2), "m.toml": b'hooks = "hooks.py"', "hooks.py": code}
+
+    async def load():
+        async with registry_of(folder) as registry:
+            await Changes(registry).import_repository("m", '{"backend": "onnxruntime"}', files)
+        async with registry_of(folder) as restarted:
+            return await restarted.serving("m", None)
+
+    assert asyncio.run(load()).loaded.hooks is None
+    assert not proof.exists()
 
 
 def test_requests_share_batches_and_each_gets_its_own_rows(serve, tmp_path):

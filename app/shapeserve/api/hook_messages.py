@@ -37,7 +37,9 @@ class HookRequest:
         if self._multipart is None:
             return self._sent
         if len(self.files) != 1:
-            raise InvalidRequest(f"the form must hold one file, and has {len(self.files)}")
+            hint = None if self.files else "with curl, write -F file=@PATH"
+            message = f"the form must hold one file, and has {len(self.files)}"
+            raise InvalidRequest(message, hint=hint)
         return self.files[0].body
 
     @property
