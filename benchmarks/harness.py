@@ -1,18 +1,22 @@
 """Start a server, and drive it with wrk."""
 
 import json
+import math
 import os
 import socket
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import httpx
+
+_SCRIPT = Path(__file__).with_name("load.lua")
+_PATIENCE = 30  # seconds for one reply
 
 
 @dataclass(frozen=True)
@@ -46,10 +50,14 @@ def shapeserve(path: Path, *flags: object) -> list[str]:
     return [sys.executable, "-m", "shapeserve", "serve", str(path), *map(str, flags)]
 
 
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
 @contextmanager
 def serving(command: list[str], **env: str) -> Iterator[Running]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     url = f"http://127.0.0.1:{port}"
     with tempfile.TemporaryFile("w+") as log, httpx.Client() as client:
         started = time.perf_counter()
@@ -77,29 +85,34 @@ def _is_ready(client: httpx.Client, url: str) -> bool:
         return False
 
 
-_SCRIPT = """
-wrk.method = "POST"
-wrk.body = io.open(%s, "rb"):read("*a")
-%s
-done = function(summary, latency)
-  local e = summary.errors
-  io.write(string.format(
-    '\\n{"per_second": %%f, "median_ms": %%f, "p99_ms": %%f, "refused": %%d, "broken": %%d}',
-    (summary.requests - e.status) / summary.duration * 1e6,
-    latency:percentile(50) / 1000, latency:percentile(99) / 1000,
-    e.status, e.connect + e.read + e.write + e.timeout))
-end
-"""
+def drive(
+    url: str,
+    request: Request | Sequence[Request],
+    connections: int,
+    seconds: float,
+    *,
+    drain: bool = False,
+) -> dict[str, float]:
+    """Several requests take turns, with the path and headers of the first.
 
-
-def drive(url: str, request: Request, connections: int, seconds: int) -> dict[str, float]:
+    With `drain`, the requests in flight at the end are waited for and counted. A short run
+    otherwise understates a server that is slow or answers in batches, and leaves it busy.
+    """
+    requests = [request] if isinstance(request, Request) else request
     with tempfile.TemporaryDirectory() as folder:
-        body, script = Path(folder, "body"), Path(folder, "script.lua")
-        body.write_bytes(request.body)
-        headers = [f'wrk.headers["{name}"] = "{value}"' for name, value in request.headers.items()]
-        script.write_text(_SCRIPT % (json.dumps(str(body)), "\n".join(headers)))
-        options = ["-t1", f"-c{connections}", f"-d{seconds}s", "--timeout=30s", f"-s{script}"]
+        for number, each in enumerate(requests, start=1):
+            Path(folder, str(number)).write_bytes(each.body)
+        settings = {"FOLDER": folder, "BODIES": len(requests), "CONNECTIONS": connections}
+        if drain:
+            settings["DRAIN_AFTER"] = seconds
+        options = ["-t1", f"-c{connections}", f"--timeout={_PATIENCE}s", f"-s{_SCRIPT}"]
+        options.append(f"-d{math.ceil(seconds) + _PATIENCE * drain}s")
+        options += [f"-H{name}: {value}" for name, value in requests[0].headers.items()]
         result = subprocess.run(
-            ["wrk", *options, url + request.path], capture_output=True, text=True, check=True
+            ["wrk", *options, url + requests[0].path],
+            env=os.environ | {f"LOAD_{name}": str(value) for name, value in settings.items()},
+            capture_output=True,
+            text=True,
+            check=True,
         )
     return json.loads(result.stdout.splitlines()[-1])

@@ -1,115 +1,108 @@
-"""Shapeserve with no flags, beside plain FastAPI and ONNX Runtime in process: `make bench`."""
+"""Shapeserve with no flags, beside other servers at their best: `make bench`."""
 
 import argparse
 import json
-import statistics
+import platform
+import shutil
 import sys
 import time
-from collections.abc import Callable
+from contextlib import closing
+from importlib.metadata import version
+from pathlib import Path
 
-import httpx
-import numpy as np
-import onnxruntime as ort
+from benchmarks import report
+from benchmarks.contest import GOALS, Contest
+from benchmarks.peers import environments
+from benchmarks.peers.catalog import CORES, PEERS, Config
+from benchmarks.server import exit_on_signals
+from benchmarks.targets import ranking
+from benchmarks.workloads import NAMES, WORK, prepare
 
-from benchmarks.harness import Request, Running, drive, serving, shapeserve
-from benchmarks.workloads import NAMES, Workload, prepare
-
-CONNECTIONS = 32
-JSON = {"Content-Type": "application/json"}
-BYTES = {"Content-Type": "application/octet-stream"}
-PLAIN_FASTAPI = [sys.executable, "-m", "uvicorn", "benchmarks.plain_fastapi:app", "--no-access-log"]
-
-
-def our_request(workload: Workload) -> tuple[Request, Callable]:
-    if not workload.binary:
-        body = json.dumps({"inputs": _lists(workload)}).encode()
-        return Request("/predict", body, JSON), lambda reply: _first(reply["outputs"].values())
-    [(name, array)] = workload.feeds.items()
-    tensor = {"name": name, "shape": array.shape, "datatype": "FP32"}
-    head = json.dumps({"inputs": [tensor | {"parameters": {"binary_data_size": array.nbytes}}]})
-    headers = BYTES | {"Inference-Header-Content-Length": str(len(head))}
-    request = Request("/v2/models/model/infer", head.encode() + array.tobytes(), headers)
-    return request, lambda reply: _first(reply["outputs"])
+# By workload: the results of the latest trials, which a run with fewer peers leaves in place.
+CHOICES = WORK / "choices.json"
 
 
-def plain_request(workload: Workload) -> tuple[Request, Callable]:
-    request = (
-        Request("/predict-bytes", workload.feeds["x"].tobytes(), BYTES)
-        if workload.binary
-        else Request("/predict", json.dumps(_lists(workload)).encode(), JSON)
+def load(path: Path) -> dict:
+    return json.loads(path.read_text()) if path.exists() else {}
+
+
+def save(path: Path, workload: str, part: dict) -> None:
+    draft = path.with_suffix(".tmp")
+    draft.write_text(json.dumps(load(path) | {workload: part}, indent=1))
+    draft.replace(path)
+
+
+def leading(servers: dict[str, dict]) -> set[str]:
+    return {name for goal in GOALS for name in ranking(servers, goal.figure)[:2]}
+
+
+def compare(name: str, options: argparse.Namespace, flags: list[str]) -> dict:
+    earlier = load(CHOICES).get(name, {"servers": {}})
+    reused = earlier if options.reuse or options.leading else {"servers": {}}
+    peers = options.peers
+    if options.leading and (leaders := leading(reused["servers"])):
+        peers = [peer for peer in peers if peer in leaders]
+    with closing(Contest(prepare(name), options.seconds, options.trial_seconds)) as contest:
+        for peer in peers:
+            figures = reused["servers"].get(peer, {})
+            saved = {goal: figures.get(f"{goal.name}_config") for goal in GOALS}
+            chosen = (
+                {goal: Config(**saved[goal]) for goal in GOALS} if all(saved.values()) else None
+            )
+            contest.enter(PEERS[peer], chosen)
+        limit = Config(**reused["limit"]["config"]) if "limit" in reused else contest.choose_limit()
+        contest.enter_ours(flags)
+        result = contest.rounds(options.repeats, limit)
+    servers = earlier["servers"] | result["servers"] | reused["servers"]
+    save(CHOICES, name, {"servers": servers, "limit": result["limit"]})
+    return result | {"method": method(options, peers, flags)}
+
+
+def method(options: argparse.Namespace, peers: list[str], flags: list[str]) -> dict:
+    versions = {name: version(name) for name in ("shapeserve", "onnxruntime")}
+    versions |= dict(PEERS[peer].packages[0].split("==") for peer in peers)
+    return {
+        "cores": CORES,
+        "seconds": options.seconds,
+        "repeats": options.repeats,
+        "flags": flags,
+        "versions": {"Python": platform.python_version()} | versions,
+    }
+
+
+def parse() -> tuple[argparse.Namespace, list[str]]:
+    parser = argparse.ArgumentParser(
+        description=__doc__, epilog="Other flags go to Shapeserve.", allow_abbrev=False
     )
-    return request, lambda reply: reply["output"]
-
-
-def _lists(workload: Workload) -> dict[str, list]:
-    return {name: array.tolist() for name, array in workload.feeds.items()}
-
-
-def _first(tensors) -> list:
-    return next(iter(tensors))["data"]
-
-
-def measure(
-    server: Running, request: Request, read: Callable, expected: np.ndarray, seconds: int
-) -> tuple[float, float]:
-    """Requests a second at many connections, and the median milliseconds at one."""
-    reply = httpx.post(server.url + request.path, content=request.body, headers=request.headers)
-    answer = np.reshape(read(reply.raise_for_status().json()), expected.shape)
-    np.testing.assert_allclose(answer, expected, atol=1e-4 * np.abs(expected).max())
-    drive(server.url, request, 2, 1)
-    alone = drive(server.url, request, 1, max(1, seconds // 2))
-    # A slow server needs time for several rounds, or most of its work would go uncounted.
-    rounds = round(5 * CONNECTIONS * alone["median_ms"] / 1000)
-    loaded = drive(server.url, request, CONNECTIONS, max(seconds, rounds))
-    if any(run["refused"] or run["broken"] for run in (alone, loaded)):
-        raise RuntimeError(f"requests failed: {alone}, {loaded}")
-    return loaded["per_second"], alone["median_ms"]
-
-
-def in_process(workload: Workload) -> tuple[np.ndarray, float]:
-    """The right answer, and the most rows a second at any batch size."""
-    session = ort.InferenceSession(workload.model)
-    best = 0.0
-    for batch in (1, 4, 16, 64):
-        feeds = {name: array.repeat(batch, axis=0) for name, array in workload.feeds.items()}
-        session.run(None, feeds)
-        runs, started = 0, time.perf_counter()
-        while (elapsed := time.perf_counter() - started) < 0.5:
-            session.run(None, feeds)
-            runs += 1
-        best = max(best, runs * batch / elapsed)
-    return session.run(None, workload.feeds)[0], best
-
-
-def compare(workload: Workload, seconds: int, repeats: int, flags: list[str]) -> str:
-    expected, limit = in_process(workload)
-    ours, plain = [], []
-    for _ in range(repeats):
-        with serving(shapeserve(workload.model, *flags)) as server:
-            rate, latency = measure(server, *our_request(workload), expected, seconds)
-            ours.append((rate, latency, server.ready_seconds, max(server.memory_mb())))
-        with serving(PLAIN_FASTAPI, MODEL=str(workload.model)) as server:
-            plain.append(measure(server, *plain_request(workload), expected, seconds))
-    rate, latency, ready, memory = map(statistics.median, zip(*ours, strict=True))
-    plain_rate, plain_latency = map(statistics.median, zip(*plain, strict=True))
-    return (
-        f"| {workload.name} | {rate:,.0f} / {latency:.2f} "
-        f"| {plain_rate:,.0f} / {plain_latency:.2f} "
-        f"| {rate / plain_rate:.1f}x | {limit:,.0f} | {ready:.1f} | {memory:.0f} |"
-    )
+    add = parser.add_argument
+    add("--only", nargs="+", choices=NAMES, default=NAMES, help="workloads")
+    add("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    add("--seconds", type=float, default=2, help="for each throughput figure of a round")
+    add("--repeats", type=int, default=3, help="rounds, of which the median counts")
+    add("--trial-seconds", type=float, default=0.7, help="for each candidate configuration")
+    add("--reuse", action="store_true", help="take the configurations that earlier trials chose")
+    add("--leading", action="store_true", help="--reuse, with the two best peers at each measure")
+    add("--results", type=Path, default=report.RESULTS, help="a run replaces its workloads there")
+    options, flags = parser.parse_known_args()
+    if min(options.seconds, options.trial_seconds, options.repeats) <= 0:
+        parser.error("--seconds, --trial-seconds and --repeats must be positive")
+    return options, flags
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to the server.")
-    parser.add_argument("--only", nargs="+", choices=NAMES, default=NAMES)
-    parser.add_argument("--seconds", type=int, default=5)
-    parser.add_argument("--repeats", type=int, default=3)
-    arguments, flags = parser.parse_known_args()
-    print(f"Requests a second at {CONNECTIONS} connections / median ms at one connection\n")
-    print("| Workload | Shapeserve | FastAPI | Ratio | In process | Ready, s | Largest, MB |")
-    print("|---|---|---|---|---|---|---|")
-    for name in arguments.only:
-        print(compare(prepare(name), arguments.seconds, arguments.repeats, flags), flush=True)
+    options, flags = parse()
+    if not shutil.which("wrk"):
+        sys.exit("wrk is needed; on Debian: apt-get install wrk")
+    exit_on_signals()
+    for peer in options.peers:
+        environments.install(PEERS[peer])
+    started = time.monotonic()
+    for name in options.only:
+        print(f"{name}, at {time.monotonic() - started:.0f} s", flush=True)
+        save(options.results, name, compare(name, options, flags))
+    print(f"Saved to {options.results} after {time.monotonic() - started:.0f} s\n")
+    results = load(options.results)
+    print(report.markdown({name: results[name] for name in options.only}))
 
 
 if __name__ == "__main__":

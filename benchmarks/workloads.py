@@ -9,7 +9,7 @@ import onnx
 from huggingface_hub import hf_hub_download
 from onnx import TensorProto, helper, numpy_helper
 
-WORK = Path(__file__).parent / ".work"
+WORK = (Path(__file__).parent / ".work").resolve()
 NAMES = ("tiny", "mlp", "text", "image-json", "image-binary")
 
 
@@ -24,14 +24,8 @@ class Workload:
 def prepare(name: str) -> Workload:
     rng = np.random.default_rng(0)
     if name == "text":
-        ids = rng.integers(1000, 20000, (1, 32))
-        feeds = {
-            "input_ids": ids,
-            "attention_mask": np.ones_like(ids),
-            "token_type_ids": np.zeros_like(ids),
-        }
         path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
-        return Workload(name, Path(path), feeds)
+        return Workload(name, Path(path), tokens(rng, 32))
     model, shape = {
         "tiny": lambda: (mlp([32, 64, 10]), (1, 32)),
         "mlp": lambda: (mlp([784, 2048, 2048, 10]), (1, 784)),
@@ -42,6 +36,15 @@ def prepare(name: str) -> Workload:
     onnx.save(model, path)
     feeds = {"x": rng.standard_normal(shape, np.float32)}
     return Workload(name, path, feeds, binary=name == "image-binary")
+
+
+def tokens(rng: np.random.Generator, length: int) -> dict[str, np.ndarray]:
+    ids = rng.integers(1000, 20000, (1, length))
+    return {
+        "input_ids": ids,
+        "attention_mask": np.ones_like(ids),
+        "token_type_ids": np.zeros_like(ids),
+    }
 
 
 def mlp(widths: list[int], seed: int = 0) -> onnx.ModelProto:
