@@ -86,8 +86,8 @@ class Contest:
         entries = [entry for config in configs if (entry := self._start(peer, config))]
         kept = set()
         for goal in GOALS:
-            field_ = [e for e in entries if not chosen or e.config == chosen.get(goal)]
-            if best := self._trial(field_, goal):
+            runners = [e for e in entries if not chosen or e.config == chosen[goal]]
+            if best := self._trial(runners, goal):
                 self._finalists[goal].append(best)
                 kept.add(best)
         stop(entry.server for entry in entries if entry not in kept)

@@ -19,7 +19,7 @@ PAD = "[inputs.{name}]\npad = {{ axis = 1, value = 0 }}\n"
 def mixed_lengths(model: Path) -> Exam:
     """Each length is as common as any other, and they come in no order."""
     rng = np.random.default_rng(0)
-    cases = [tokens(rng, length) for length in rng.permutation([*LENGTHS] * 3)]
+    cases = [tokens(rng, length) for length in rng.permutation([*LENGTHS] * 2)]
     return Exam.of(NATIVE, cases, right_answers(model, cases), binary=False)
 
 

@@ -66,7 +66,9 @@ class Exam:
 
 
 def right_answers(model: Path, cases: Sequence[Feeds]) -> list[np.ndarray]:
-    session = ort.InferenceSession(model)
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = ort.InferenceSession(model, options, ["CPUExecutionProvider"])
     return [session.run(None, feeds)[0] for feeds in cases]
 
 

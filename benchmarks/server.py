@@ -73,11 +73,14 @@ class Server:
         self, requests: Sequence[Request], connections: int, seconds: float
     ) -> dict[str, float]:
         url = f"http://127.0.0.1:{self.port}"
-        with self._running():
-            runs = [
-                drive(url, requests, min(connections, 4), _WARM_UP_SECONDS, drain=True),
-                drive(url, requests, connections, seconds, drain=True),
-            ]
+        try:
+            with self._running():
+                runs = [
+                    drive(url, requests, min(connections, 4), _WARM_UP_SECONDS, drain=True),
+                    drive(url, requests, connections, seconds, drain=True),
+                ]
+        except subprocess.CalledProcessError as error:
+            raise Disqualified(f"wrk stopped: {error.stderr.strip()}") from error
         if failed := sum(run["refused"] + run["broken"] for run in runs):
             raise Disqualified(f"{failed} requests failed at {connections} connections")
         return runs[-1]
@@ -153,5 +156,12 @@ def start_shapeserve(path: Path, exam: Exam, flags: Sequence[str] = ()) -> Serve
 
 def exit_on_signals() -> None:
     """So that `finally` blocks stop the servers, whose groups a signal to ours does not reach."""
-    for number in signal.SIGTERM, signal.SIGHUP:
-        signal.signal(number, signal.default_int_handler)
+    numbers = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
+
+    def leave(number: int, frame: object) -> None:
+        for each in numbers:  # a second signal would cut the clean-up short
+            signal.signal(each, signal.SIG_IGN)
+        raise SystemExit(128 + number)
+
+    for number in numbers:
+        signal.signal(number, leave)

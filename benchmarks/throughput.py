@@ -18,7 +18,7 @@ from benchmarks.server import exit_on_signals
 from benchmarks.targets import ranking
 from benchmarks.workloads import NAMES, WORK, prepare
 
-# By workload: the results of the latest trials, which a run with fewer peers leaves in place.
+# By workload: each peer's configurations, and its figures in the run whose trials chose them.
 CHOICES = WORK / "choices.json"
 
 
