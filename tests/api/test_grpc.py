@@ -16,6 +16,7 @@ def server(tmp_path_factory):
     folder = folder_of(tmp_path_factory.mktemp("grpc"), **models)
     with Server(folder, "--grpc-port=0", f"--max-body-bytes={8 << 20}") as server:
         yield server
+        assert "Traceback" not in server.log
 
 
 @pytest.fixture
@@ -61,6 +62,8 @@ ONE = infer_request("float", x=floats(1))
     ("request_", "status", "code"),
     [
         (b"\xff\xff", "INVALID_ARGUMENT", "invalid_request"),
+        pytest.param(b"\xff" * 10**6, "INVALID_ARGUMENT", "invalid_request", id="noise"),
+        pytest.param(b"\x2a\0" * 10**6, "RESOURCE_EXHAUSTED", "too_large", id="empty inputs"),
         (b"", "NOT_FOUND", "not_found"),
         (ONE | {"model_version": "2"}, "NOT_FOUND", "not_found"),
         (ONE | {"model_name": "broken"}, "UNAVAILABLE", "not_ready"),
@@ -85,6 +88,12 @@ def test_a_mistake_has_a_status_and_our_code(client, request_, status, code):
     name, error = failure(client.call, "ModelInfer", request_)
 
     assert (name, dict(error.trailing_metadata())["shapeserve-code"]) == (status, code)
+
+
+def test_typed_contents_may_be_long(client):
+    request = typed("string", "BYTES", [100_000], bytes_contents=[b"a"] * 100_000)
+
+    assert client.call("ModelInfer", request).raw_output_contents == [b"\1\0\0\0a" * 100_000]
 
 
 def test_the_body_limit_replaces_grpcs_own(client):

@@ -7,7 +7,8 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 from shapeserve.serving.metrics import Metrics
 from tests.support.crowd import on_every_worker, together
-from tests.support.graphs import scale
+from tests.support.graphs import floats, scale
+from tests.support.rpc import Client, infer_request
 from tests.support.server import eventually, folder_of
 
 
@@ -98,11 +99,14 @@ def test_traces_continue_the_callers(serve, tmp_path):
             "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{collector.server_port}",
             "OTEL_BSP_SCHEDULE_DELAY": "50",
         }
-        server = serve(folder_of(tmp_path, m=scale(2)), "--otel", env=env)
+        server = serve(folder_of(tmp_path, m=scale(2)), "--otel", "--grpc-port=0", env=env)
         parent = {"traceparent": f"00-{'ab' * 16}-{'cd' * 8}-01"}
         server.post("/predict", json={"inputs": [[1]]}, headers=parent)
+        with Client(server) as client:
+            client.call("ModelInfer", infer_request("m", x=floats(1, 1)), [*parent.items()])
 
-        [span] = eventually(lambda: [span for span in spans if span.name == "predict m"])
+        eventually(lambda: [span.name for span in spans].count("predict m") == 2)
         collector.shutdown()
 
-    assert (span.trace_id.hex(), span.parent_span_id.hex()) == ("ab" * 16, "cd" * 8)
+    parents = {(s.trace_id.hex(), s.parent_span_id.hex()) for s in spans if s.name == "predict m"}
+    assert parents == {("ab" * 16, "cd" * 8)}

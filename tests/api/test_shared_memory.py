@@ -63,7 +63,8 @@ def test_a_tensor_is_read_from_a_region_and_another_written_to_it(sharing, memor
     expected = NUMBERS.copy()
     expected[9:11] = 10, 12
     assert memory.read_bytes() == expected.tobytes()
-    assert "data" not in reply.json()["outputs"][0]
+    # Triton's C++ client takes any `parameters` to mean that a binary block follows.
+    assert reply.json()["outputs"] == [{"name": "y", "datatype": "FP32", "shape": [1, 2]}]
     assert sharing.get(f"{ROUTES}/region/r/status").json() == [
         {"name": "r", "key": f"/{memory.name}", "offset": 16, "byte_size": 32}
     ]

@@ -25,14 +25,12 @@ _MAX_REGIONS = 4096
 _NAME_BYTES = 255
 _ROW = np.dtype(
     [
-        ("id", "i8"),  # from the name; 0 in a free row
         ("name", f"S{_NAME_BYTES}"),
         ("key", f"S{_NAME_BYTES}"),
         ("offset", "u8"),
         ("byte_size", "u8"),
         ("inode", "u8"),
-    ],
-    align=True,
+    ]
 )
 
 
@@ -87,6 +85,8 @@ class Regions:
 
     def __init__(self) -> None:
         self._rows = np.frombuffer(mmap.mmap(-1, _MAX_REGIONS * _ROW.itemsize), _ROW)
+        # From each row's name, and 0 for a free row. Apart from the rows, they are quick to search.
+        self._ids = np.frombuffer(mmap.mmap(-1, _MAX_REGIONS * 8), np.int64)
         self._threads = threading.Lock()
         # A lock on a file ends with its process, where a semaphore would stay taken.
         self._lock_file, path = tempfile.mkstemp()
@@ -98,43 +98,42 @@ class Regions:
         with _open(key) as (_, status):
             whole = Region(name, key, 0, status.st_size, status.st_ino)
         whole.part(offset, byte_size)
-        with self._locked() as rows:
+        with self._locked():
             if self._find(name) is not None:
                 raise InvalidState(f"the shared memory region {quote(name)} is already registered")
-            free = int(rows["id"].argmin())
-            if rows["id"][free]:
+            if self._ids[free := self._ids.argmin()]:
                 raise TooLarge(f"{_MAX_REGIONS} regions are registered", limit=_MAX_REGIONS)
-            rows[free] = (0, encoded, key.encode(), offset, byte_size, whole.inode)
-            rows["id"][free] = _id(name)
+            self._rows[free] = (encoded, key.encode(), offset, byte_size, whole.inode)
+            self._ids[free] = _id(name)
 
     def unregister(self, name: str | None) -> None:
         """With no name, all of them."""
-        with self._locked() as rows:
+        with self._locked():
             if name is None:
-                rows["id"] = 0
-            elif (row := self._find(name)) is not None:
-                row["id"] = 0
+                self._ids[:] = 0
+            elif (at := self._find(name)) is not None:
+                self._ids[at] = 0
 
     def all(self) -> list[Region]:
-        with self._locked() as rows:
-            return sorted(map(_region, rows[rows["id"] != 0]))
+        with self._locked():
+            return sorted(map(_region, self._rows[self._ids != 0]))
 
     def get(self, name: str) -> Region:
         with self._locked():
-            if (row := self._find(name)) is None:
+            if (at := self._find(name)) is None:
                 raise NotFound(f"no shared memory region {quote(name)} is registered")
-            return _region(row)
+            return _region(self._rows[at])
 
-    def _find(self, name: str) -> Array | None:
-        alike = (self._rows[at] for at in np.flatnonzero(self._rows["id"] == _id(name)))
-        return next((row for row in alike if _region(row).name == name), None)
+    def _find(self, name: str) -> int | None:
+        alike: list[int] = np.flatnonzero(self._ids == _id(name)).tolist()
+        return next((at for at in alike if _region(self._rows[at]).name == name), None)
 
     @contextmanager
-    def _locked(self) -> Iterator[Array]:
+    def _locked(self) -> Iterator[None]:
         with self._threads:
             fcntl.lockf(self._lock_file, fcntl.LOCK_EX)
             try:
-                yield self._rows
+                yield
             finally:
                 fcntl.lockf(self._lock_file, fcntl.LOCK_UN)
 
@@ -144,7 +143,7 @@ def _id(name: str) -> int:
 
 
 def _region(row: Array) -> Region:
-    _, name, key, offset, byte_size, inode = row.item()
+    name, key, offset, byte_size, inode = row.item()
     return Region(name.decode(), key.decode(), offset, byte_size, inode)
 
 

@@ -12,7 +12,7 @@ from shapeserve.api.grpc.schema import INFERENCE
 from shapeserve.api.open_inference.call import InferCall, Tensor
 from shapeserve.api.open_inference.envelopes import InferRequest
 from shapeserve.api.schemas import read_envelope
-from shapeserve.errors import InvalidRequest, ShapeMismatch, quote
+from shapeserve.errors import InvalidRequest, ShapeMismatch, TooLarge, quote
 from shapeserve.protos import Message
 from shapeserve.serving.served import Served
 from shapeserve.tensors.convert import MAX_RANK, cast
@@ -115,11 +115,6 @@ class GrpcCall(InferCall):
         response.model_name, response.model_version = served.id, served.version
         response.id = self._id
         for tensor, array in self._tensors(served, results):
-            if array is None:
-                tensor["parameters"] = {
-                    key: {"string_param" if type(value) is str else "int64_param": value}
-                    for key, value in tensor["parameters"].items()
-                }
             response.outputs.add(**tensor)
             response.raw_output_contents.append(b"" if array is None else encode_block(array))
 
@@ -134,7 +129,7 @@ class StreamedCall(GrpcCall):
 def streamed_failure(body: bytes, message: str) -> bytes:
     response = _last_for_its_request()
     response.error_message = message
-    with suppress(InvalidRequest):
+    with suppress(InvalidRequest, TooLarge):
         response.infer_response.id = parse(_Request, body).id
     encoded: bytes = response.SerializeToString()
     return encoded

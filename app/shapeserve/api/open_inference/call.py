@@ -97,12 +97,12 @@ class InferCall:
                 value, dtype = classify(value, count, name, served, self._limits), STRING
             tensor = {"name": name, "datatype": dtype.protocol_name, "shape": value.shape}
             if name in self._destinations:
-                tensor["parameters"] = _deliver(value, name, self._destinations[name])
+                _deliver(value, name, self._destinations[name])
                 value = None
             yield tensor, value
 
 
-def _deliver(array: Array, name: str, region: Region) -> dict[str, Any]:
+def _deliver(array: Array, name: str, region: Region) -> None:
     block = view_block(array)
     if len(block) > region.byte_size:
         raise InvalidRequest(
@@ -111,4 +111,3 @@ def _deliver(array: Array, name: str, region: Region) -> dict[str, Any]:
             tensor=name,
         )
     region.write(block)
-    return {"shared_memory_region": region.name, "shared_memory_byte_size": len(block)}
