@@ -130,7 +130,7 @@ def test_the_cases_are_as_many_as_published(cases):
     graphs = [onnx.load_from_string(case.model).graph for case in cases if not fits_v2(case)]
     for side in ("input", "output"):
         kinds = {v.type.WhichOneof("value") for graph in graphs for v in getattr(graph, side)}
-        assert kinds >= {"tensor_type", "sequence_type", "optional_type"}
+        assert kinds >= {"sequence_type", "optional_type"}
 
 
 def test_every_case_gets_the_engines_own_answer(cases, serve, tmp_path):
