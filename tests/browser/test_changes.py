@@ -154,7 +154,7 @@ def test_a_jobs_loss_is_plotted_for_each_epoch(server, visit):
     losses = [epoch["loss"] for epoch in job["history"]]
     chart = console.role("figure", "Loss")
     top = float(chart.locator(".y-ticks span").first.inner_text())
-    drawn = re.findall(r"[ML][\d.]+ ([\d.]+)", chart.locator("path.first").get_attribute("d"))
+    drawn = re.findall(r"[ML][\d.]+ ([\d.]+)", chart.locator(".line.first").get_attribute("d"))
     assert len(losses) == 4
     assert [top * (1 - float(y) / 100) for y in drawn] == pytest.approx(losses, abs=top / 1000)
 

@@ -50,8 +50,8 @@ def behind_a_prefix(server, prefix):
             proxy.shutdown()
 
 
-def test_a_browser_is_sent_to_the_console_which_works_behind_a_prefix(server, visit):
-    with behind_a_prefix(server, "/team/ml") as root:
+def test_the_console_and_the_api_docs_work_offline_behind_a_prefix(serve, visit):
+    with behind_a_prefix(serve(DIGITS), "/team/ml") as root:
         console = visit(root)
 
         console.page.goto(f"{root}/")
@@ -59,17 +59,9 @@ def test_a_browser_is_sent_to_the_console_which_works_behind_a_prefix(server, vi
         expect(console.run()).to_contain_text("scores")
         assert console.page.url == f"{root}/ui#model=digits"
         console.role("link", "API docs").click()
-        console.shows("/models/digits/predict")
-
-
-def test_the_api_docs_run_a_request_offline(server, visit):
-    console = visit(server)
-    console.page.goto(f"{console.root}/docs")
-
-    console.page.get_by_role("button", name="/models/digits/predict").first.click()
-    console.click("Execute")
-
-    expect(console.page.locator(".live-responses-table")).to_contain_text('"scores"')
+        console.page.get_by_role("button", name="/models/digits/predict").first.click()
+        console.click("Execute")
+        expect(console.page.locator(".live-responses-table")).to_contain_text('"scores"')
 
 
 def test_models_are_listed_filtered_and_explained(server, visit):
@@ -78,14 +70,19 @@ def test_models_are_listed_filtered_and_explained(server, visit):
 
     expect(console.role("navigation", "Models").get_by_role("link")).to_have_count(43)
     expect(console.role("table", "Inputs")).to_contain_text("float32[batch, 64]")
+    tags = ["version 1", *(info[key] for key in ("device", "provider") if key in info)]
+    expect(console.page.locator(".tag")).to_have_text(tags)
     verdict = f"On. {info['batching']['reason']}"
     expect(console.role("region", "Signature")).to_contain_text(verdict, ignore_case=True)
     console.role("searchbox", "Filter the models").fill("BRO")
     console.role("navigation", "Models").get_by_role("link").click()
-    console.shows(server.info("broken")["reason"])
+    reason = server.info("broken")["reason"]
+    expect(console.page.locator(".bad")).to_contain_text(reason, ignore_case=True)
     expect(console.role("button", "Retry the load")).to_be_visible()
     console.page.go_back()
     expect(console.page.get_by_role("heading", level=1)).to_have_text("digits")
+    console.role("searchbox", "Filter the models").clear()
+    expect(console.open("many-39").role("link", "many-39 ready")).to_be_in_viewport()
     console.page.goto(f"{console.root}/ui#model=gone%")
     console.shows("There is no model “gone%”")
 

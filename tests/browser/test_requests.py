@@ -3,6 +3,7 @@
 import io
 import json
 import re
+import shutil
 
 import numpy as np
 import onnx
@@ -45,7 +46,10 @@ def server(tmp_path_factory):
         ),
         ODD_ID: with_markup_for_names(),
     }
-    with Server(folder_of(tmp_path_factory.mktemp("requests"), **models)) as server:
+    folder = folder_of(tmp_path_factory.mktemp("requests"), **models)
+    labelled = shutil.copytree(ROOT / "examples/triton", folder / "labelled")
+    folder_of(labelled / "1", model=DIGITS.read_bytes())
+    with Server(folder) as server:
         yield server
 
 
@@ -95,6 +99,14 @@ def test_bars_have_the_models_labels_and_any_row_can_be_chosen(server, visit):
 
     expect(reply.get_by_role("rowheader")).to_have_text(list(probabilities[3]))
     expect(reply.locator("tr:has(.top) th")).to_have_text(label[3])
+
+
+def test_bars_have_the_labels_of_a_label_file(server, visit):
+    labels = (ROOT / "examples/triton/labels.txt").read_text().split()
+
+    reply = visit(server).open("labelled").run()
+
+    expect(reply.get_by_role("rowheader")).to_have_text(labels)
 
 
 def test_numpy_files_are_sent_and_a_heat_map_is_read_by_keyboard(server, visit):

@@ -3,7 +3,7 @@
 import { el } from "./dom.js";
 
 const SIZE = 100;
-const ROUND_TOPS = [1, 2, 4, 6, 8, 10];
+const ROUND_TOPS = [1, 1.5, 2, 3, 4, 5, 6, 8, 10];
 
 /**
  * Each of `series` is `{ name, kind, points }`, where a point is `[x, y]` and a y of null is a gap.
@@ -19,9 +19,10 @@ export function lineChart({ title, series, from, to, fromText, toText, format })
       .map((share) => (SIZE * share).toFixed(2))
       .join(" ");
 
-  const lines = series.map(({ kind, points }) =>
+  const lines = series.map(({ kind, points }) => [
     el("path", { class: `line ${kind}`, d: pathThrough(points, place) }),
-  );
+    el("path", { class: `dots ${kind}`, d: loneDots(points, place) }),
+  ]);
   const grid = [0, SIZE / 2, SIZE].map((y) => `M0 ${y}H${SIZE}`).join("");
   const box = {
     viewBox: `0 0 ${SIZE} ${SIZE}`,
@@ -36,8 +37,8 @@ export function lineChart({ title, series, from, to, fromText, toText, format })
     );
   const legend = series.map(({ name, kind, points }) => {
     const [, latest] = points.findLast(([, y]) => Number.isFinite(y)) ?? [];
-    const value = latest === undefined ? "–" : format(latest);
-    return el("span", { class: `key ${kind}` }, el("strong", {}, value), ` ${name}`);
+    const value = latest !== undefined && [el("strong", {}, format(latest)), " "];
+    return el("span", { class: `key ${kind}` }, value, name);
   });
   return el(
     "figure",
@@ -45,15 +46,27 @@ export function lineChart({ title, series, from, to, fromText, toText, format })
     el("figcaption", {}, el("h2", {}, title), el("div", { class: "row" }, legend)),
     ticks("y-ticks", values.length ? [format(top), format(bottom)] : []),
     el("svg", box, el("path", { class: "grid", d: grid }), lines.toReversed()),
+    !values.length && el("p", { class: "no-data" }, "Nothing yet"),
     ticks("x-ticks", [fromText, toText]),
   );
 }
 
-/** Each run starts with a step of no length, which a round cap draws as a dot. */
 function pathThrough(points, place) {
-  const isDrawn = (point) => Number.isFinite(point?.[1]);
-  const step = (point, at) => (isDrawn(points[at - 1]) ? `L${place(point)}` : `M${place(point)}h0`);
+  const step = (point, at) => (isDrawn(points[at - 1]) ? "L" : "M") + place(point);
   return points.map((point, at) => (isDrawn(point) ? step(point, at) : "")).join("");
+}
+
+/** A point between two gaps is a step of no length, which a round cap draws as a dot. */
+function loneDots(points, place) {
+  const isLone = (point, at) => isDrawn(point) && ![points[at - 1], points[at + 1]].some(isDrawn);
+  return points
+    .filter(isLone)
+    .map((point) => `M${place(point)}h0`)
+    .join("");
+}
+
+function isDrawn(point) {
+  return Number.isFinite(point?.[1]);
 }
 
 function roundUp(value) {

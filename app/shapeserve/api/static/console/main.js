@@ -20,6 +20,7 @@ let listing = null; // the last reply of GET /models
 let failure = null; // why the last one failed
 let view = null;
 let latestRefresh = 0;
+let lastPollMs = 0;
 
 async function refresh(background = true) {
   const turn = ++latestRefresh;
@@ -90,7 +91,9 @@ async function poll() {
   } catch (problem) {
     if (!(problem instanceof Problem)) throw problem; // the next refresh reports a lost server
   } finally {
-    const pause = (performance.now() - started) * PAUSE_FOR_EACH_MS_OF_POLL;
+    const took = performance.now() - started;
+    const pause = Math.min(took, lastPollMs) * PAUSE_FOR_EACH_MS_OF_POLL; // one slow poll is chance
+    lastPollMs = took;
     setTimeout(poll, Math.min(Math.max(pause, LEAST_PAUSE_MS), MOST_PAUSE_MS));
   }
 }

@@ -30,6 +30,7 @@ export function modelList(refresh) {
       none,
     );
     [...items.querySelectorAll("a")].find((link) => link.href === focused)?.focus();
+    reveal(items.querySelector("[aria-current]"), items);
   });
 
   function show() {
@@ -58,6 +59,14 @@ export function modelList(refresh) {
     items,
   );
   return { node, update };
+}
+
+/** Unlike `scrollIntoView`, this leaves the page where it is. */
+function reveal(link, list) {
+  if (!link) return;
+  const nearest = (now, start, size, room) => Math.min(Math.max(now, start + size - room), start);
+  list.scrollTop = nearest(list.scrollTop, link.offsetTop, link.offsetHeight, list.clientHeight);
+  list.scrollLeft = nearest(list.scrollLeft, link.offsetLeft, link.offsetWidth, list.clientWidth);
 }
 
 function item({ id, state }, isChosen) {

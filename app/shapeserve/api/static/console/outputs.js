@@ -54,13 +54,15 @@ function tensorViews({ dtype, shape, data }, labels) {
   const axes = [...shape.keys()].filter((axis) => shape[axis] > 1);
   if (dtype === "string" || !axes.length) return [values];
 
-  const at = (index, changes) => index.reduce((list, i, axis) => list[changes[axis] ?? i], data);
+  // The element at `index`, moved to x along one axis and to y along another.
+  const element = (index, xAxis, x, yAxis, y) =>
+    index.reduce((list, at, axis) => list[axis === xAxis ? x : axis === yAxis ? y : at], data);
   const along = axes.findLast((axis) => shape[axis] === labels?.length) ?? axes.at(-1);
   const names = shape[along] === labels?.length ? labels : null;
-  const drawBars = (index) => bars(shape[along], (i) => at(index, { [along]: i }), names);
+  const drawBars = (index) => bars(shape[along], (x) => element(index, along, x), names);
   const [across, down] = planeAxes(axes, shape);
   const drawPlane = (index) =>
-    heatMap(shape[down] ?? 1, shape[across], (y, x) => at(index, { [down]: y, [across]: x }));
+    heatMap(shape[down] ?? 1, shape[across], (y, x) => element(index, across, x, down, y));
 
   const asBars = ["Bars", () => sliced(shape, [along], drawBars)];
   const asPlane = ["Heat map", () => sliced(shape, [down, across], drawPlane)];

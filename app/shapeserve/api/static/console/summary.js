@@ -22,6 +22,7 @@ export function summary(model) {
     heading,
     model.reason && failure(model),
     model.notices?.map(noticeBox),
+    model.cpu_operators?.length > 0 && noticeBox(`On the CPU: ${model.cpu_operators.join(", ")}`),
     isServing(model) && signature(model),
   ];
 }
@@ -30,11 +31,11 @@ function failure(model) {
   const title = isServing(model)
     ? "The newest file failed to load, so an earlier one is serving"
     : "This model failed to load";
-  return messageBox("bad", el("strong", {}, title), el("p", {}, model.reason));
+  return messageBox("bad", el("strong", {}, title), el("p", {}, sentence(model.reason)));
 }
 
 function signature(model) {
-  const { batching, resize } = model;
+  const { batching, padding, resize } = model;
   const defaults = (model.optional_inputs ?? []).map((spec) => ({ ...spec, optional: true }));
   const part = (title, ...content) => el("div", {}, el("h2", {}, title), content);
   const verdict = (word, reason) => el("p", {}, el("strong", {}, `${word}. `), sentence(reason));
@@ -46,6 +47,7 @@ function signature(model) {
     part(
       "Batching",
       verdict(batching.enabled ? "On" : "Off", batching.reason),
+      padding && verdict(padding.enabled ? "Padding on" : "Padding off", padding.reason),
       resize && verdict(`Resized, ${resize.method.replaceAll("_", " ")}`, resize.reason),
     ),
   );
