@@ -98,7 +98,7 @@ def test_traffic_is_plotted_and_polling_disturbs_no_edit(server, visit):
         server.predict("many-08", {"x": {"shape": [9, 1], "fill": 1}})
     server.predict("many-07", "wrong")
 
-    expect(console.role("figure", "Batch size")).to_contain_text("6 rows a run")
+    expect(console.role("figure", "Batch size")).to_contain_text("6 rows/run")
     expect(console.role("figure", "Throughput")).to_contain_text("errors/s")
     expect(console.role("figure", "Latency")).to_contain_text(
         re.compile(r"\d m?s mean.*\d m?s p95")

@@ -90,6 +90,16 @@ def test_bars_show_what_onnx_runtime_answers(server, visit):
     assert saved["outputs"]["scores"]["data"][0] == pytest.approx(scores, rel=1e-5)
 
 
+def test_the_best_of_many_negative_scores_has_the_longest_bar(server, visit):
+    reply = visit(server).open("float").run(inputs([-1 - abs(at - 30) for at in range(100)]))
+
+    expect(reply).to_contain_text("bars start at the least, -70")
+    expect(reply.get_by_role("rowheader").first).to_have_text("30")
+    widths = [bar.bounding_box()["width"] for bar in reply.locator(".mark").all()]
+    assert widths == sorted(widths, reverse=True)
+    assert widths[0] > widths[-1]
+
+
 def test_bars_have_the_models_labels_and_any_row_can_be_chosen(server, visit):
     rows = scikit.ROWS[:4]
     label, probabilities = oracle(scikit.forest(), {"x": rows}).values()

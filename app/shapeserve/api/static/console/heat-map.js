@@ -2,10 +2,12 @@
 
 import { el, fill, muted } from "./dom.js";
 import { formatCount, formatNumber } from "./format.js";
+import { shareOfSpan } from "./scale.js";
 
 const MOST_PIXELS_A_SIDE = 512;
 const MOST_HEIGHT_PX = 320;
-const LEAST_SIDE_PX = 40;
+const LEAST_WIDTH_PX = 160;
+const LEAST_ROW_PX = 20;
 const MOST_CELL_PX = 44;
 // Lightness rises all the way, so the order can be read without telling hues apart.
 const RAMP = [
@@ -22,16 +24,15 @@ export function heatMap(rows, columns, valueAt) {
   const [height, width] = [rows, columns].map((size) => Math.min(size, MOST_PIXELS_A_SIDE));
   const canvas = paint(width, height, (y, x) => {
     const [row, column] = [(y * rows) / height, (x * columns) / width].map(Math.floor);
-    // Halved first, or the span of two large float64 would overflow.
-    return (Number(valueAt(row, column)) / 2 - low / 2) / (high / 2 - low / 2 || 1);
+    return shareOfSpan(Number(valueAt(row, column)), low, high);
   });
   const size = `${formatCount(rows)} × ${formatCount(columns)}`;
   const cell = Math.min(MOST_CELL_PX, MOST_HEIGHT_PX / rows);
   const plane = el("div", { class: "plane", tabindex: 0, role: "img" }, canvas);
   plane.ariaLabel = `Heat map of ${size}; the arrow keys read its values`;
-  plane.style.width = `min(100%, ${Math.max(cell * columns, 4 * LEAST_SIDE_PX)}px)`;
+  plane.style.width = `min(100%, ${Math.max(cell * columns, LEAST_WIDTH_PX)}px)`;
   plane.style.aspectRatio = `${columns} / ${rows}`;
-  plane.style.minHeight = `${LEAST_SIDE_PX}px`;
+  plane.style.minHeight = `${Math.min(rows * LEAST_ROW_PX, MOST_HEIGHT_PX / 2)}px`;
   plane.style.maxHeight = `${MOST_HEIGHT_PX}px`;
 
   const scale = low <= high && [

@@ -1,38 +1,24 @@
 // Try a model's hooks with text, JSON or a file.
 
 import { modelPath } from "./api.js";
-import { el, form, muted, submitButton } from "./dom.js";
-import { outcome } from "./feedback.js";
+import { el, muted } from "./dom.js";
 import { parseJson } from "./json.js";
 import { textView, valuesView } from "./outputs.js";
-import { briefUrl, sendAndShow } from "./reply.js";
 import { requestEditor } from "./request-editor.js";
+import { briefUrl, workbench } from "./workbench.js";
 
 const PICTURE = /^image\/(png|jpeg|gif|webp)\b/;
 
 export function invokePanel(id) {
-  const editor = requestEditor({ label: "Text or JSON", placeholder: "Text, or JSON" });
-  const result = outcome(el("div", { class: "blank" }, muted("Send something to see the reply.")));
-
-  const run = () =>
-    result.run("Running…", () => {
-      const body = editor.body();
-      return sendAndShow(modelPath(id, "invoke"), { body, type: mediaType(body) }, show);
-    });
-
-  const node = el(
-    "div",
-    { class: "columns" },
-    form(
-      { class: "stack" },
-      run,
-      el("h2", {}, "For the model's hooks"),
-      editor.node,
-      el("div", { class: "row" }, submitButton("Run"), editor.chooseFile),
-    ),
-    el("section", { class: "stack", "aria-label": "Reply" }, el("h2", {}, "Reply"), result.node),
-  );
-  return { node };
+  const editor = requestEditor({
+    label: "Text or JSON",
+    placeholder: "Text or JSON for the hooks, or choose a file",
+  });
+  const request = () => {
+    const body = editor.body();
+    return { path: modelPath(id, "invoke"), body, type: mediaType(body) };
+  };
+  return { node: workbench({ editor, request, show }) };
 }
 
 function mediaType(body) {

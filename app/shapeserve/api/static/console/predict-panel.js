@@ -1,12 +1,12 @@
 // Try a request with tensors, from the generated example or from a file.
 
 import { modelPath, sendForJson } from "./api.js";
-import { button, el, fill, form, muted, onChange, option, submitButton } from "./dom.js";
-import { outcome, problemBox } from "./feedback.js";
+import { button, el, fill, onChange, option } from "./dom.js";
+import { problemBox } from "./feedback.js";
 import { formatJson, parseJson } from "./json.js";
 import { outputViews } from "./outputs.js";
-import { sendAndShow } from "./reply.js";
 import { requestEditor } from "./request-editor.js";
+import { workbench } from "./workbench.js";
 
 const MOST_EDITED_BYTES = 200_000;
 
@@ -14,7 +14,6 @@ export function predictPanel(id) {
   const editor = requestEditor({ label: "Request", accept: ".json,.npy,.npz", asText: smallJson });
   const version = el("select", { "aria-label": "Version", onchange: () => loadExample() });
   const exampleProblem = el("div", { "aria-live": "polite" });
-  const result = outcome(el("div", { class: "blank" }, muted("Run a request to see its outputs.")));
   let model;
   let example = "";
   let latestExample = 0;
@@ -36,13 +35,12 @@ export function predictPanel(id) {
   }
 
   // The text goes as it was typed, so JavaScript rounds no integer in it.
-  const run = () =>
-    result.run("Running…", () =>
-      sendAndShow(path("predict"), { body: editor.body() }, async (blob) => {
-        const reply = parseJson(await blob.text());
-        return outputViews(reply.outputs, reply.version === model.version ? model.outputs : []);
-      }),
-    );
+  const request = () => ({ path: path("predict"), body: editor.body() });
+
+  async function show(blob) {
+    const reply = parseJson(await blob.text());
+    return outputViews(reply.outputs, reply.version === model.version ? model.outputs : []);
+  }
 
   const followModel = onChange((versions) => {
     const chosen = version.value;
@@ -53,20 +51,8 @@ export function predictPanel(id) {
     loadExample();
   });
 
-  const reset = button("Use the example", () => loadExample(true));
-  const node = el(
-    "div",
-    { class: "columns" },
-    form(
-      { class: "stack" },
-      run,
-      el("h2", {}, "Request"),
-      editor.node,
-      el("div", { class: "row" }, submitButton("Run"), reset, editor.chooseFile, version),
-      exampleProblem,
-    ),
-    el("section", { class: "stack", "aria-label": "Reply" }, el("h2", {}, "Reply"), result.node),
-  );
+  const controls = [button("Use the example", () => loadExample(true)), version, exampleProblem];
+  const node = workbench({ editor, controls, request, show });
   const update = (latest) => followModel((model = latest).versions, model.inputs);
   return { node, update };
 }

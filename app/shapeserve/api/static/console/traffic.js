@@ -32,6 +32,6 @@ export function traffic(id) {
       line("mean", "first", "meanSeconds"),
       line("p95", "second", "tailSeconds"),
     ),
-    chart("Batch size", rounded, line("rows a run", "first", "rows")),
+    chart("Batch size", rounded, line("rows/run", "first", "rows")),
   ];
 }
