@@ -19,15 +19,16 @@ const list = modelList(refresh);
 let listing = null; // the last reply of GET /models
 let failure = null; // why the last one failed
 let view = null;
-let latestRefresh = 0;
+let refreshes = 0;
+let shownRefresh = 0;
 let lastPollMs = 0;
 
 async function refresh(background = true) {
-  const turn = ++latestRefresh;
+  const turn = ++refreshes;
   try {
     const reply = await sendForJson("models", { background });
-    if (turn < latestRefresh && listing) return; // it may be from before a change
-    [listing, failure] = [reply, null];
+    if (turn < shownRefresh) return; // it was overtaken, and may be from before a change
+    [listing, failure, shownRefresh] = [reply, null, turn];
   } catch (problem) {
     if (!(problem instanceof Problem)) throw problem;
     failure = problem;
