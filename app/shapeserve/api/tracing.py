@@ -44,7 +44,7 @@ class Tracing:
         carrier = {key: exchange.header(key.encode()) for key in ("traceparent", "tracestate")}
         path = exchange.scope["path"][:200]
         attributes: dict[str, str | int]
-        if exchange.scope["type"] == "grpc":
+        if exchange.scope.get("type") == "grpc":
             name = path.lstrip("/")
             attributes = {"rpc.system": "grpc", "rpc.method": name}
         else:
