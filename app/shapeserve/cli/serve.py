@@ -4,12 +4,13 @@ import logging
 import os
 from typing import Any
 
+from shapeserve.cli import ray_serve
 from shapeserve.cli.banner import print_banner
 from shapeserve.cli.flags import with_flags
 from shapeserve.cli.logs import start_logging
+from shapeserve.cluster.ray_settings import FIELDS, flag, split_settings
 from shapeserve.cluster.supervisor import Supervisor
-from shapeserve.errors import suggest
-from shapeserve.serving.settings import Settings
+from shapeserve.errors import InvalidSettings, suggest
 
 log = logging.getLogger(__name__)
 
@@ -19,17 +20,23 @@ _PANELS = {
     "api_key": "Access",
     "max_body_bytes": "Limits",
     "log_level": "Monitoring",
+    "ray": "Ray Serve",
 }
 
 
-@with_flags(Settings.model_fields, _PANELS)
+@with_flags(FIELDS, _PANELS)
 def serve(**flags: Any) -> None:
     """Serve a model file, or a folder of them. Each flag is also a SHAPESERVE_* variable."""
-    settings = Settings(**flags)
+    settings, layout = split_settings(flags)
     start_logging(settings.log_level, settings.log_format)
-    known = [f"{_PREFIX}{name.upper()}" for name in Settings.model_fields]
+    known = [f"{_PREFIX}{name.upper()}" for name in FIELDS]
     for variable in os.environ:
         # Only a warning, because Kubernetes sets such variables for a Service of this name.
         if variable.startswith(_PREFIX) and variable not in known:
             log.warning("%s is not a setting; %s", variable, suggest(variable, known, "settings"))
-    Supervisor(settings, print_banner).run()
+    if layout.ray is not None:
+        ray_serve.run(settings, layout)
+    elif given := sorted(layout.model_fields_set):
+        raise InvalidSettings(f"{flag(given[0])} needs --ray", hint="one machine has --workers")
+    else:
+        Supervisor(settings, print_banner).run()

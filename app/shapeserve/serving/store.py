@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 
 STATE_FILE = "state.json"
 KEY_FILE = "admin.key"
+_IDENTITY_FILE = "identity"
 _PENDING = ".pending"
 _LOCK_POLL_SECONDS = 0.01
 
@@ -32,9 +33,12 @@ _LOCK_POLL_SECONDS = 0.01
 class Store:
     """Makes nothing on disk until something is stored."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, *, stand_in: bool = True) -> None:
+        """If `folder` is read-only, changes go to a temporary `stand_in`, or else are refused."""
         self.persistent = _is_writable(folder)
-        self.folder = folder.absolute() if self.persistent else self._stand_in(folder.absolute())
+        self.folder = folder.absolute()
+        if stand_in and not self.persistent:
+            self.folder = self._stand_in(self.folder)
         self._last_read: tuple[bytes, State] | None = None
 
     def file(self, name: str) -> Path:
@@ -94,17 +98,24 @@ class Store:
 
     def admin_key(self) -> tuple[str, Path]:
         """The generated admin key, which is made once and shared by every server on this folder."""
-        path = self.folder / KEY_FILE
+        return self._made_once(KEY_FILE, mode=0o600), self.folder / KEY_FILE
+
+    def identity(self) -> str:
+        """Servers that get the same answer really share the folder, whatever its path."""
+        return self._made_once(_IDENTITY_FILE, mode=0o666)
+
+    def _made_once(self, name: str, mode: int) -> str:
+        path = self.folder / name
         with storage_errors():
             if not path.exists():
                 with self._open_lock() as lock:
                     fcntl.flock(lock, fcntl.LOCK_EX)
                     if not path.exists():
-                        replace_file(path, secrets.token_urlsafe(32).encode() + b"\n", mode=0o600)
-            key = path.read_text().strip()
-        if not key:
-            raise StorageFailed(f"{KEY_FILE} in the state folder is empty; delete it")
-        return key, path
+                        replace_file(path, secrets.token_urlsafe(32).encode() + b"\n", mode=mode)
+            token = path.read_text().strip()
+        if not token:
+            raise StorageFailed(f"{name} in the state folder is empty; delete it")
+        return token
 
     def _readable_state(self) -> State:
         try:

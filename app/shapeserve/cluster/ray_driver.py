@@ -1,0 +1,98 @@
+"""Keep an application on a running Ray cluster for as long as this process wants it there."""
+
+import logging
+import re
+import signal
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import ray
+from ray import serve
+from ray._raylet import setproctitle  # type: ignore[attr-defined]
+from ray.exceptions import RayError
+from ray.serve.context import _get_global_client
+from ray.serve.exceptions import RayServeException
+
+from shapeserve.cluster.ray_application import QUIET
+from shapeserve.cluster.ray_settings import RaySettings
+from shapeserve.errors import InvalidSettings
+from shapeserve.serving.settings import Settings
+
+APPLICATION = "shapeserve"
+_CONNECT_SECONDS = 5.0
+_PROXIES = {"head": "HeadOnly", "every-node": "EveryNode"}
+# Or a proxy would send everything to the replicas on its own node, until their queues were full.
+_SPREAD_REQUESTS = {"RAY_SERVE_PROXY_PREFER_LOCAL_NODE_ROUTING": "0"}
+
+
+@contextmanager
+def deployed(app: serve.Application, settings: Settings, layout: RaySettings) -> Iterator[None]:
+    """Enters when every replica serves. On leaving, they answer what is in flight and stop."""
+    _connect(layout.ray or "auto")
+    serve_was_running = _get_global_client(raise_if_no_controller_running=False) is not None
+    try:
+        _start_proxies(settings, layout)
+        try:
+            _start_replicas(app)
+            yield
+        finally:
+            serve.delete(APPLICATION)
+    finally:
+        if not serve_was_running and not serve.status().applications:
+            serve.shutdown()  # type: ignore[no-untyped-call]
+        ray.shutdown()
+
+
+def _connect(address: str) -> None:
+    # Ray shows each driver's command line in its dashboard, and ours may hold a key.
+    setproctitle("shapeserve serve")
+    with _explained(f"cannot join the Ray cluster at {address}"):
+        if address != "auto":
+            # Ray itself would keep trying for many minutes.
+            host, _, port = address.rpartition(":")
+            socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
+        ray.init(address, logging_level=logging.WARNING)
+    logging.getLogger("ray.serve").setLevel(logging.WARNING)
+    # In place of Ray's handler, which would make an orderly stop look like a failure.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+
+def _start_proxies(settings: Settings, layout: RaySettings) -> None:
+    with _explained(f"Ray cannot listen on {settings.host}:{settings.port}"):
+        serve.start(
+            proxy_location=_PROXIES[layout.ray_proxies],
+            http_options={"host": settings.host, "port": settings.port},
+            logging_config=QUIET,
+            controller_options={"runtime_env": {"env_vars": _SPREAD_REQUESTS}},
+        )
+    # A cluster has one set of proxies, and Ray only warns if they are not the ones asked for.
+    client = _get_global_client()
+    http = client.http_config if client else None
+    if http and (http.host, http.port) != (settings.host, settings.port):
+        raise InvalidSettings(
+            f"Ray Serve already listens on {http.host}:{http.port} in this cluster",
+            hint="give that --host and --port, or end it with `serve shutdown`",
+        )
+
+
+def _start_replicas(app: serve.Application) -> None:
+    with _explained("the replicas did not start"):
+        try:
+            serve.run(app, name=APPLICATION)
+        except RuntimeError as error:
+            # It says only that a deployment failed; that deployment's status says why.
+            status = serve.status().applications.get(APPLICATION)
+            messages = [part.message for part in status.deployments.values()] if status else []
+            raise RuntimeError(max(messages, key=len, default="") or str(error)) from error
+
+
+@contextmanager
+def _explained(failure: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, OverflowError, RuntimeError, RayError, RayServeException) as error:
+        # Ray passes on another process's failure as the text of its traceback.
+        last_line = str(error).strip().rpartition("\n")[2]
+        cause = re.sub(r"^[\w.]+: ", "", last_line)
+        raise InvalidSettings(f"{failure}: {cause}") from error

@@ -1,0 +1,117 @@
+"""One replica on Ray Serve: the usual app, behind Ray's proxy."""
+
+import asyncio
+import logging
+import secrets
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from ray import serve
+from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
+from ray.serve.handle import DeploymentHandle
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from shapeserve.api.app import App
+from shapeserve.cluster.tally import REPORT_SECONDS, ReplicaMetrics
+from shapeserve.errors import InvalidSettings
+from shapeserve.host import tune_allocator
+from shapeserve.runtime.context import Context
+from shapeserve.serving.roll import Roll
+from shapeserve.serving.settings import Settings
+from shapeserve.serving.store import KEY_FILE, Store
+
+log = logging.getLogger(__name__)
+
+StartLogging = Callable[[str, str], None]
+
+_TALLY_SECONDS = 10.0
+
+
+class _Replicas(Roll):
+    async def hold_back(self, settled: asyncio.Event) -> None:
+        """Ray sends requests as soon as the start-up returns."""
+        await settled.wait()
+
+
+class Replica:
+    def __init__(
+        self,
+        values: dict[str, Any],
+        identity: str | None,
+        tally: DeploymentHandle[Any],
+        start_logging: StartLogging,
+    ) -> None:
+        """`identity` is that of the state folder as the deployer saw it; None if read-only."""
+        # Whoever owns the proxy decides who reaches it, so admin routes always need a key.
+        settings = Settings(**values, host="0.0.0.0")
+        start_logging(settings.log_level, settings.log_format)
+        Context(settings.threads, settings.device)
+        tune_allocator()
+        store = Store(settings.state_folder, stand_in=False)
+        if identity != (store.identity() if store.persistent else None):
+            raise InvalidSettings(
+                f"the state folder {str(store.folder)!r} is not the same on every node",
+                hint="put --state-dir on a file system that all nodes mount alike, the head too",
+            )
+        if not (store.persistent or settings.admin_key or (store.folder / KEY_FILE).exists()):
+            log.warning("admin routes are closed: there is no admin key, and nowhere to put one")
+            settings = Settings(**values, host=settings.host, admin_key=secrets.token_urlsafe())
+        self._app = _ReplicaApp(settings, store, tally)
+
+    def __serve_build_asgi_app__(self) -> ASGIApp:
+        return self._app
+
+
+class _ReplicaApp:
+    """Signs the app's replies, and keeps the tally told of its metrics."""
+
+    def __init__(self, settings: Settings, store: Store, tally: DeploymentHandle[Any]) -> None:
+        team = _Replicas(settings, store)
+        team.metrics = self._metrics = ReplicaMetrics()
+        self._server = App(settings, team, store)
+        self._id = serve.get_replica_context().replica_id.unique_id
+        self._tally = tally
+        self._reporting: asyncio.Task[None] | None = None
+        self._telling = asyncio.Lock()  # reports must arrive in order
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            await self._server(scope, self._reporting_between(receive), send)
+            return
+        if scope["path"].endswith(("/metrics", "/stats")):
+            self._metrics.total = await self._tell("total")
+
+        async def signed(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                # Ray's proxy adds the request's id itself.
+                headers = [pair for pair in message["headers"] if pair[0] != b"x-request-id"]
+                message["headers"] = [*headers, (b"x-replica", self._id.encode())]
+            await send(message)
+
+        await self._server(scope, receive, signed)
+
+    def _reporting_between(self, receive: Receive) -> Receive:
+        async def start_or_stop() -> Message:
+            message = await receive()
+            if self._reporting is None:
+                self._reporting = asyncio.create_task(self._keep_reporting())
+            else:
+                self._reporting.cancel()
+                await self._tell("retire")
+            return message
+
+        return start_or_stop
+
+    async def _keep_reporting(self) -> None:
+        while True:
+            await asyncio.sleep(REPORT_SECONDS)
+            await self._tell("report")
+
+    async def _tell(self, method: str) -> Any:
+        """The tally's answer, or None. Requests are served whether or not it can be reached."""
+        with suppress(TimeoutError, RayError, RayServeException):
+            async with asyncio.timeout(_TALLY_SECONDS), self._telling:
+                return await getattr(self._tally, method).remote(self._id, self._metrics.counts())
+        return None
