@@ -6,8 +6,8 @@ from benchmarks.server import CONNECTIONS
 from benchmarks.targets import OURS
 
 _PANELS = {
-    "per_second": f"Requests a second at {CONNECTIONS} connections (longer is better)",
-    "median_ms": "Median ms at one connection (shorter is better)",
+    "per_second": (f"Requests a second at {CONNECTIONS} connections", "Longer is better"),
+    "median_ms": ("Median ms at one connection", "Shorter is better"),
 }
 _MARGIN, _LABELS, _PANEL, _BAR, _LINE = 20, 180, 350, 285, 17
 _WIDTH = 2 * _MARGIN + _LABELS + len(_PANELS) * _PANEL
@@ -30,10 +30,9 @@ def number(value: float) -> str:
 
 
 def svg(results: dict[str, dict], titles: dict[str, str]) -> str:
-    y = _MARGIN + 10
-    parts = [
-        _text(_left(column), y, title, "strong") for column, title in enumerate(_PANELS.values())
-    ]
+    y, parts = _MARGIN + 10 + _LINE, []
+    for column, (title, hint) in enumerate(_PANELS.values()):
+        parts += [_text(_left(column), y - _LINE, title, "strong"), _text(_left(column), y, hint)]
     for workload, result in results.items():
         servers = result["servers"]
         parts.append(f'<line x1="{_MARGIN}" x2="{_WIDTH - _MARGIN}" y1="{y + 12}" y2="{y + 12}"/>')

@@ -26,7 +26,7 @@ class Disqualified(Exception):
 
 
 class NotReady(Disqualified):
-    """What a server may do while it starts."""
+    """What a server may do while it starts. MLServer says so with a 400."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ def ask(port: int, request: Request) -> bytes:
     except (OSError, HTTPException) as error:
         raise NotReady(f"no answer: {error!r}") from error
     if reply.status != 200:
-        failure = NotReady if reply.status in (404, 503) else Disqualified
+        failure = NotReady if reply.status in (400, 404, 503) else Disqualified
         raise failure(f"status {reply.status}: {content[:200].decode(errors='replace')}")
     return content
 

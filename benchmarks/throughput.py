@@ -40,8 +40,8 @@ def compare(name: str, options: argparse.Namespace, flags: list[str]) -> dict:
     earlier = load(CHOICES).get(name, {"servers": {}})
     reused = earlier if options.reuse or options.leading else {"servers": {}}
     peers = options.peers
-    if options.leading and (leaders := leading(reused["servers"])):
-        peers = [peer for peer in peers if peer in leaders]
+    if options.leading:
+        peers = [peer for peer in peers if peer in leading(reused["servers"])]
     with closing(Contest(prepare(name), options.seconds, options.trial_seconds)) as contest:
         for peer in peers:
             figures = reused["servers"].get(peer, {})
@@ -86,6 +86,8 @@ def parse() -> tuple[argparse.Namespace, list[str]]:
     options, flags = parser.parse_known_args()
     if min(options.seconds, options.trial_seconds, options.repeats) <= 0:
         parser.error("--seconds, --trial-seconds and --repeats must be positive")
+    if options.leading and (untried := set(options.only) - set(load(CHOICES))):
+        parser.error(f"--leading needs an earlier run of {', '.join(sorted(untried))}")
     return options, flags
 
 

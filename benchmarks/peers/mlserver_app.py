@@ -37,6 +37,7 @@ async def serve() -> None:
         gzip_enabled=False,
         parallel_workers=SETUP.workers if SETUP.workers > 1 else 0,  # 0 runs in the front process
     )
+    settings._custom_rest_server_settings = {"timeout_keep_alive": 60}
     batching = {"max_batch_size": SETUP.batch, "max_batch_time": 0.005} if SETUP.batch > 1 else {}
     model = ModelSettings(name="model", implementation="mlserver_app.Model", **batching)
     await MLServer(settings).start([model])
