@@ -14,8 +14,8 @@ from shapeserve.errors import InvalidSettings, quote, suggest
 from shapeserve.graph.edits import allow_bare_initializers, write_shape
 from shapeserve.graph.export import cut, sort_nodes
 from shapeserve.graph.ranges import read_ranges, within, write_ranges
-from shapeserve.graph.signature import _written_shape
-from shapeserve.graph.static import _rename
+from shapeserve.graph.signature import written_shape
+from shapeserve.graph.static import rename
 from shapeserve.graph.traverse import require_standard_opset
 from shapeserve.tensors.shapes import Dim, Shape
 
@@ -71,7 +71,7 @@ class Interface:
         if also or is_weight or not value.type.HasField("tensor_type"):
             raise InvalidSettings(f"{self.origin}: {name!r} is not a plain tensor to reshape")
         ranges = read_ranges(model)
-        own = within(_written_shape(value.type), ranges.get(name))
+        own = within(written_shape(value.type), ranges.get(name))
         if not own.is_compatible_with(reshape.inner):
             raise InvalidSettings(
                 f"{self.origin}: the reshape of {name!r} is {Shape(reshape.inner)}, "
@@ -81,7 +81,7 @@ class Interface:
         free = (dim for dim, size in zip(inner, reshape.inner, strict=True) if size < 0)
         outer = Shape(next(free) if size < 0 else size for size in reshape.outer)
 
-        _rename(graph, {name: inside})
+        rename(graph, {name: inside})
         for stale in [info for info in graph.value_info if info.name == name]:
             graph.value_info.remove(stale)
         value.name = name

@@ -68,17 +68,17 @@ def _port(value: Declared, written: onnx.TypeProto) -> Port:
     return Port(
         value.name,
         dtype,
-        _written_shape(written),
+        written_shape(written),
         kind="sequence" if parts["sequence"] else "map" if parts["key"] else "tensor",
         key_dtype=parse_dtype(parts["key"]) if parts["key"] else None,
         optional=bool(parts["optional"]),
     )
 
 
-def _written_shape(written: onnx.TypeProto) -> Shape:
+def written_shape(written: onnx.TypeProto) -> Shape:
     kind = written.WhichOneof("value")
     if kind in ("optional_type", "sequence_type"):
-        return _written_shape(getattr(written, kind).elem_type)
+        return written_shape(getattr(written, kind).elem_type)
     if not written.tensor_type.HasField("shape"):
         return Shape(None)
     dims = written.tensor_type.shape.dim

@@ -59,7 +59,7 @@ def loop_over_rows(
     graph, opset = model.graph, require_standard_opset(model)
     inside = {name: _ROW + name for name in (*batched, *row_outputs)}
     body = onnx.GraphProto(name="one row", node=graph.node, output=graph.output)
-    _rename(body, inside)
+    rename(body, inside)
     for output in body.output:
         write_shape(output, row_outputs[output.name.removeprefix(_ROW)])
     turn, going, index = (_ROW + name for name in ("/turn", "/going", "/index"))
@@ -118,7 +118,7 @@ def _joining(
     ]
 
 
-def _rename(body: onnx.GraphProto, names: Mapping[str, str]) -> None:
+def rename(body: onnx.GraphProto, names: Mapping[str, str]) -> None:
     for graph in all_graphs(body):
         for output in graph.output:
             output.name = names.get(output.name, output.name)

@@ -10,12 +10,10 @@ import sys
 import threading
 import time
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import BinaryIO
 
 from shapeserve.errors import ShapeserveError
-from shapeserve.formats.model_file import ModelFile
-from shapeserve.formats.source import FileSource
 from shapeserve.runtime.context import Context
 from shapeserve.runtime.program import Program
 from shapeserve.runtime.session import start_trainer
@@ -55,10 +53,8 @@ def _train(order: Order, reports: BinaryIO) -> None:
         reports.write(data)
         reports.flush()
 
-    recipe = order.recipe
     try:
-        source = FileSource(recipe.file.path, alone=recipe.uploaded)
-        file = ModelFile(source, order.keys, entry=recipe.file.entry, for_training=True)
+        file = replace(order.recipe.open(order.keys), for_training=True)
         program = Program.load(file, Context(threads=1)).with_shapes(order.shapes)
         trainer = start_trainer(program, order.train)
         del program

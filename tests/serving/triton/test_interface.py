@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 from tests.support.graphs import STATIC_CNN, dense, floats, graph, oracle
-from tests.support.server import npz, output, refusal
+from tests.support.server import eventually, npz, output, refusal
 
 W = floats(4, 3)
 RESHAPED_DENSE = """max_batch_size: 8
@@ -55,6 +55,19 @@ def test_a_reshaped_model_is_resized_updated_and_exported(add, server):
     exported = server.post(f"/models/{id}/export", json={}).content
     np.testing.assert_allclose(oracle(exported, {"x": x})["y"], expected, rtol=1e-4)
     assert server.delete(f"/models/{id}/resize").json()["inputs"][0]["shape_range"] == [[0, 8]]
+
+
+def test_a_reshaped_model_is_trained_in_the_callers_shapes(add, server):
+    config = RESHAPED_DENSE.replace("dims: [3, 1] reshape { shape: [3] }", "dims: 3")
+    id, x = add(config, dense())["id"], floats(200, 2, 2)
+    labels = x.reshape(200, 4)[:, :3].argmax(axis=1)
+    settings = {"epochs": 5, "optimizer": "adam", "learning_rate": 0.2}
+
+    reply = server.post(f"/models/{id}/train", content=npz(x=x, label=labels), params=settings)
+
+    assert reply.status_code == 202, reply.text
+    eventually(lambda: server.info(id)["version"] == "2", 120)
+    assert output(server.predict(id, x[:8].tolist())).argmax(axis=1).tolist() == list(labels[:8])
 
 
 def test_an_old_graph_that_lists_its_weights_as_inputs_is_reshaped(add, server):
