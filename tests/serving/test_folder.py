@@ -25,6 +25,7 @@ def live(tmp_path_factory):
 def test_every_layout_is_found_and_other_files_are_ignored(serve, tmp_path):
     folder_of(tmp_path, flat=scale(1), **{".hidden": scale(1), "FLAT": scale(1)})
     folder_of(tmp_path / "lone", model=scale(2))
+    folder_of(tmp_path / "hub/onnx", model=scale(1), model_quantized=scale(2))
     for version in ("2", "10", "latest"):
         folder_of(tmp_path / "numbered" / version, model=scale(len(version)))
     (tmp_path / "link.onnx").symlink_to("lone/model.onnx")
@@ -35,7 +36,7 @@ def test_every_layout_is_found_and_other_files_are_ignored(serve, tmp_path):
 
     models = {info["id"]: info for info in server.get("/models").json()["models"]}
 
-    assert list(models) == ["FLAT", "link", "lone", "numbered"]
+    assert list(models) == ["FLAT", "hub", "link", "lone", "numbered"]
     assert models["FLAT"]["notices"] == ["flat.onnx is ignored: it has the same id"]
     assert models["numbered"]["versions"] == ["2", "10"]
     assert [factor(server, "numbered", version=v) for v in (None, "2")] == [2, 1]

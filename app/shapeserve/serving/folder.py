@@ -141,7 +141,8 @@ def versions_in(folder: Path, name: str | None, *, lone: bool = True) -> dict[in
     """`name` is the model's file, if a configuration says."""
     files = {int(e.name): _model_in(e, name) for e in _visible(folder) if is_version(e.name)}
     if lone and not any(files.values()):
-        files = {1: _model_in(folder, name)}
+        # A Hugging Face repository keeps it in onnx/, beside variants that are left alone.
+        files = {1: _model_in(folder, name) or _model_in(folder / "onnx", name)}
     return {version: file for version, file in files.items() if file}
 
 
