@@ -1,5 +1,5 @@
 services:
-  shapeserve:
+  shapeserve: &shapeserve
     build: .
     ports:
       - "127.0.0.1:8000:8000"
@@ -11,6 +11,21 @@ services:
       SHAPESERVE_ADMIN_KEY: ${SHAPESERVE_ADMIN_KEY:-}
     restart: unless-stopped
     stop_grace_period: 30s
+
+  # In place of the one above: docker compose up --build --wait shapeserve-cuda
+  shapeserve-cuda:
+    <<: *shapeserve
+    profiles: [cuda]
+    build:
+      context: .
+      target: cuda
+    deploy:
+      resources:
+        reservations:
+          devices:
+            - driver: nvidia
+              count: 1
+              capabilities: [gpu]
 
 volumes:
   state:

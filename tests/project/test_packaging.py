@@ -45,6 +45,7 @@ def test_an_install_outside_the_checkout_serves(serve, clone, tmp_path, monkeypa
 
     assert output(server.post("/predict", content=SAMPLE), "scores").argmax() == 7
     assert server.get("/docs").is_success
+    assert server.get("/ui", follow_redirects=True).is_success
     assert not list(tmp_path.glob("venv/lib/*/site-packages/app"))
     job = server.post("/models/digits/train", json={"data": {"x": [[0] * 64], "label": [0]}})
     assert (job.status_code, "[train]" in job.json()["error"]) == (400, True)
@@ -62,10 +63,13 @@ def test_make_serve_in_a_fresh_clone_prints_a_curl_line_that_works(serve, clone)
 def test_the_compose_file_is_valid():
     has_plugin = not subprocess.run("docker compose version", shell=True).returncode
     compose = ["docker", "compose"] if has_plugin else ["docker-compose"]
+    env = os.environ | {"SHAPESERVE_ADMIN_KEY": "key", "COMPOSE_PROFILES": "cuda"}
 
-    config = run(*compose, "config", cwd=ROOT, env=os.environ | {"SHAPESERVE_ADMIN_KEY": "key"})
+    services = yaml.safe_load(run(*compose, "config", cwd=ROOT, env=env))["services"]
 
-    service = yaml.safe_load(config)["services"]["shapeserve"]
+    service, cuda = services["shapeserve"], services["shapeserve-cuda"]
+    assert f"AS {cuda['build']['target']}\n" in DOCKERFILE
+    assert cuda["environment"] == service["environment"]
     assert service["environment"] == {"SHAPESERVE_ADMIN_KEY": "key", "SHAPESERVE_API_KEY": ""}
     assert "127.0.0.1" in str(service["ports"])
     assert re.search(r"'read_only': True|/models:ro", str(service["volumes"][0]))

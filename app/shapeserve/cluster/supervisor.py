@@ -15,12 +15,12 @@ from typing import Any
 from shapeserve.api.app import App
 from shapeserve.cluster.children import STOP_SIGNALS, cause_of_death, fork
 from shapeserve.cluster.crew import Crew
+from shapeserve.cluster.devices import check_device_apart
 from shapeserve.cluster.ports import GrpcPort, host_and_port, listen
 from shapeserve.cluster.rehearsals import Rehearsals
 from shapeserve.cluster.sizing import sized
 from shapeserve.cluster.worker import configure, run_worker
 from shapeserve.host import tune_allocator
-from shapeserve.runtime.context import Context
 from shapeserve.serving.registry import Registry
 from shapeserve.serving.settings import Settings
 from shapeserve.serving.store import Store
@@ -39,7 +39,7 @@ class Supervisor:
         """Everything that can be refused is refused here, before any process starts."""
         store = Store(settings.state_folder)
         self._settings = settings = sized(settings, store)
-        Context(settings.threads, settings.device)
+        check_device_apart(settings.device, settings.load_timeout_seconds)
         workers = settings.workers or 1
         self._crew = Crew(workers, settings)
         self._app = App(settings, self._crew, store)

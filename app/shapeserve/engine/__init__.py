@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 import onnxruntime as ort  # the package's __init__ has turned its telemetry off
 
+from shapeserve.engine.devices import CPU, CPU_PROVIDER, Device
 from shapeserve.engine.large import is_too_large, move_weights_out
 from shapeserve.engine.messages import explain
 from shapeserve.errors import InferenceFailed, InvalidModel
@@ -25,6 +26,9 @@ _OPTIMISATION = {
     "basic": ort.GraphOptimizationLevel.ORT_ENABLE_BASIC,
     "all": ort.GraphOptimizationLevel.ORT_ENABLE_ALL,
 }
+# How far two runs of the same rows may differ, as a share of the largest output.
+_TOLERANCE, _HALF_TOLERANCE = 1e-4, 5e-3
+_HALVES = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
 _NARROW_TYPES = {f"tensor({dtype.onnx_name})" for dtype in DTYPES if dtype.narrow}
 
 # Errors reach the caller as exceptions, so the log would only repeat them, with tensor values.
@@ -62,6 +66,7 @@ class Engine:
         *,
         data_dir: Path | None = None,
         threads: int = 1,
+        device: Device = CPU,
         optimise: Literal["none", "basic", "all"] = "all",
     ) -> None:
         options = ort.SessionOptions()
@@ -87,14 +92,14 @@ class Engine:
             options.add_external_initializers_from_files_in_memory(
                 [_IN_MEMORY], [weights], [len(weights)]
             )
-        try:
-            self._session = ort.InferenceSession(
-                model.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=False
-            )
-        except Exception as error:  # its exceptions share no narrower base
-            message, node = explain(error)
-            raise InvalidModel(message, **node) from error
+        self.device, self._exclusive = device, device.exclusive
+        with self._exclusive:
+            self._session, provider = _open(model, options, device)
         self._session._model_bytes = None  # or the session keeps a second copy of the weights
+        self.provider, self.cpu_operators = _placement(self._session, provider)
+        # A GPU picks its kernels by size, and in half precision they round far apart.
+        halves = not device.is_cpu and _has_half_weights(model)
+        self.tolerance = _HALF_TOLERANCE if halves else _TOLERANCE
 
         self.inputs = _declared(self._session.get_inputs())
         self.overridable = _declared(self._session.get_overridable_initializers())
@@ -107,13 +112,19 @@ class Engine:
     ) -> list[Value]:
         options = control.options if control else None
         try:
-            if self._narrow_inputs or self._narrow_outputs:
-                return self._run_narrow(feeds, outputs, options)
-            results: list[Value] = self._session.run(outputs, feeds, options)
+            with self._exclusive:
+                if self._narrow_inputs or self._narrow_outputs:
+                    return self._run_narrow(feeds, outputs, options)
+                results: list[Value] = self._session.run(outputs, feeds, options)
         except Exception as error:
             message, node = explain(error)
             raise InferenceFailed(f"the model refused these inputs: {message}", **node) from error
         return results
+
+    def __del__(self) -> None:
+        if hasattr(self, "_session"):
+            with self._exclusive:
+                del self._session
 
     def _run_narrow(self, feeds: Feeds, outputs: Sequence[str], options: Any) -> list[Value]:
         """Plain `run` has no numpy type for bfloat16 and below, so pass those as raw bytes."""
@@ -131,6 +142,50 @@ class Engine:
             _from_raw(result) if name in self._narrow_outputs else result.numpy()
             for name, result in zip(outputs, results, strict=True)
         ]
+
+
+def check_device(device: Device) -> None:
+    """Raise unless a graph really runs there. This starts its driver, so do not fork after it."""
+    x, y = (onnx.helper.make_tensor_value_info(n, onnx.TensorProto.FLOAT, [2, 2]) for n in "xy")
+    graph = onnx.helper.make_graph([onnx.helper.make_node("MatMul", "xx", "y")], "check", [x], [y])
+    opsets = [onnx.helper.make_opsetid("", 17)]
+    try:
+        model = onnx.helper.make_model(graph, ir_version=8, opset_imports=opsets)
+        Engine(model, device=device).run({"x": np.ones((2, 2), np.float32)}, ["y"])
+    except (InvalidModel, InferenceFailed) as error:
+        raise device.unavailable(str(error)) from error
+
+
+def _open(model: onnx.ModelProto, options: Any, device: Device) -> tuple[Any, str]:
+    provider, providers = device.select(options)
+    if not device.is_cpu:
+        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    try:
+        session = ort.InferenceSession(
+            model.SerializeToString(), options, providers, enable_fallback=False
+        )
+    except Exception as error:  # its exceptions share no narrower base
+        message, node = explain(error)
+        raise InvalidModel(message, **node) from error
+    if provider not in session.get_providers():  # it would carry on with the CPU
+        raise device.unavailable(f"{provider} did not start; check its driver and libraries")
+    return session, provider
+
+
+def _placement(session: Any, provider: str) -> tuple[str, list[str]]:
+    """The provider in use, and the operators that it left to the CPU."""
+    if provider == CPU_PROVIDER:
+        return provider, []
+    parts = session.get_provider_graph_assignment_info()
+    left = {n.op_type for part in parts if part.ep_name == CPU_PROVIDER for n in part.get_nodes()}
+    is_used = any(part.ep_name == provider for part in parts)
+    return provider if is_used else CPU_PROVIDER, sorted(left)
+
+
+def _has_half_weights(model: onnx.ModelProto) -> bool:
+    attributes = (attribute for node in model.graph.node for attribute in node.attribute)
+    tensors = (*model.graph.initializer, *(attribute.t for attribute in attributes))
+    return any(tensor.data_type in _HALVES for tensor in tensors)
 
 
 def _declared(args: Sequence[Any]) -> list[Declared]:

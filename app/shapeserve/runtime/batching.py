@@ -14,7 +14,6 @@ from shapeserve.tensors.dtypes import Array
 from shapeserve.tensors.samples import TRIAL_SIZES, random_array, sample_shapes
 from shapeserve.tensors.signature import Feeds, Port, Signature
 
-TOLERANCE = 1e-4  # of the largest output
 _PROBE_ROWS = 3
 _MAX_PROBE_ELEMENTS = 1 << 25  # in one row
 
@@ -111,7 +110,7 @@ def check_against_parts(
         part = slice(start, start + rows)
         alone = run_all(reference, feeds | {name: feeds[name][part] for name in batched})
         for name, result in together.items():
-            if not result.ndim or not _agree(result[part], alone[name], TOLERANCE):
+            if not result.ndim or not agree(result[part], alone[name], engine.tolerance):
                 raise RowsMayMix(f"in a probe, output {name!r} differed between batched and alone")
     return together
 
@@ -122,12 +121,14 @@ def _probe(engine: Engine, make_feeds: Callable[[int], Feeds], batched: Collecti
     neighbours = make_feeds(_PROBE_ROWS)
     for name in batched:
         neighbours[name][1] = feeds[name][1]
+    # On the CPU the same kernels give the same bits; a GPU may add in another order each time.
+    tolerance = 0 if engine.device.is_cpu else engine.tolerance
     for name, changed in run_all(engine, neighbours).items():
-        if not _agree(changed[1:2], together[name][1:2], 0):
+        if not agree(changed[1:2], together[name][1:2], tolerance):
             raise RowsMayMix(f"in a probe, a row of output {name!r} changed with its neighbours")
 
 
-def _agree(got: Array, expected: Array, tolerance: float) -> bool:
+def agree(got: Array, expected: Array, tolerance: float) -> bool:
     if got.shape != expected.shape:
         return False
     if expected.dtype.kind in "biuO":

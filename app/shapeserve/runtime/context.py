@@ -2,12 +2,16 @@
 
 from dataclasses import dataclass
 
+from shapeserve.engine.devices import Device
 from shapeserve.errors import InvalidSettings, quote
 
 
 @dataclass(frozen=True)
 class Context:
-    """`threads` work on one run together; None means every core that the process may use."""
+    """`threads` work on one run together; None means every core that the process may use.
+
+    `device` is "cpu", "cuda", or a plugin such as "webgpu"; "cuda:1" is the second card.
+    """
 
     threads: int | None = None
     device: str = "cpu"
@@ -15,5 +19,4 @@ class Context:
     def __post_init__(self) -> None:
         if self.threads is not None and (type(self.threads) is not int or self.threads < 1):
             raise InvalidSettings(f"threads must be at least 1, got {quote(self.threads)}")
-        if self.device != "cpu":
-            raise InvalidSettings(f"device {quote(self.device)} is not available; use 'cpu'")
+        Device.named(self.device)

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from functools import partial
 
 from shapeserve.engine import Engine, RunControl
+from shapeserve.engine.devices import Device
 from shapeserve.errors import ShapeMismatch
 from shapeserve.formats.model_file import ModelFile
 from shapeserve.formats.onnx_file import Cipher, OnnxFile
 from shapeserve.graph.edits import unzip_maps
+from shapeserve.graph.effort import cost_follows_shape
 from shapeserve.graph.shapes import ShapePredictor
 from shapeserve.graph.signature import read_signature
 from shapeserve.host import usable_cores
@@ -33,6 +35,7 @@ class Origin:
     exported: Signature
     outputs: Outputs
     node_outputs: dict[str, list[str]]
+    cost_follows_shape: bool
 
     def read(self) -> OnnxFile:
         file = self.file.read()
@@ -59,7 +62,8 @@ class Program:
             if node.name:
                 made = node_outputs.setdefault(node.name, [])
                 made += [name for name in node.output if name in exported.outputs]
-        origin = Origin(model_file, context, file.cipher, exported, outputs, node_outputs)
+        steady = cost_follows_shape(file.model, exported)
+        origin = Origin(model_file, context, file.cipher, exported, outputs, node_outputs, steady)
         return cls(origin, outputs.as_exported, Variant(), engine)
 
     def execute(
@@ -133,4 +137,5 @@ class Program:
 
 
 def start_engine(file: OnnxFile, context: Context) -> Engine:
-    return Engine(file.model, data_dir=file.data_dir, threads=context.threads or usable_cores())
+    threads, device = context.threads or usable_cores(), Device.named(context.device)
+    return Engine(file.model, data_dir=file.data_dir, threads=threads, device=device)

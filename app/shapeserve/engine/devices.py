@@ -1,0 +1,109 @@
+"""Where a session runs: the CPU, CUDA, or a plugin provider such as WebGPU."""
+
+import re
+import threading
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import onnxruntime as ort
+
+from shapeserve.errors import InvalidSettings, quote
+
+CPU_PROVIDER = "CPUExecutionProvider"
+_CUDA_PROVIDER = "CUDAExecutionProvider"
+_CUDA_OPTIONS = {
+    "use_tf32": "0",  # it keeps ten bits of a float32, which changes answers
+    "cudnn_conv_algo_search": "HEURISTIC",  # the default search stalls each new batch size
+    "arena_extend_strategy": "kSameAsRequested",  # workers and models share the card
+}
+_SPELLING = re.compile(r"(?P<kind>[a-z][a-z0-9_]*)(?::(?P<index>\d{1,3}))?", re.ASCII)
+_PLUGIN_LOCK = threading.RLock()
+
+
+@dataclass(frozen=True)
+class Device:
+    kind: str = "cpu"
+    index: int = 0
+
+    @classmethod
+    def named(cls, name: object) -> "Device":
+        """Checks that its software is installed. Touches no driver, so a fork may follow."""
+        spelt = _SPELLING.fullmatch(name.lower()) if isinstance(name, str) else None
+        if spelt is None:
+            raise InvalidSettings(
+                f"{quote(name)} is not a device", hint="write cpu, cuda, cuda:1 or webgpu"
+            )
+        device = cls(spelt["kind"], int(spelt["index"] or 0))
+        if device.kind == "cuda" and _CUDA_PROVIDER not in ort.get_available_providers():
+            raise device.unavailable(
+                "this ONNX Runtime has no CUDA provider",
+                hint="run: pip uninstall -y onnxruntime onnxruntime-gpu && "
+                "pip install 'onnxruntime-gpu[cuda,cudnn]'",
+            )
+        if device._is_plugin and not find_spec(device._package):
+            raise device.unavailable(
+                f"the plugin {device._package} is not installed",
+                hint="in a checkout, run: pip install '.[webgpu]'"
+                if device.kind == "webgpu"
+                else "the devices are cpu, cuda, webgpu and any NAME of an onnxruntime-ep-NAME",
+            )
+        return device
+
+    def __str__(self) -> str:
+        return f"{self.kind}:{self.index}" if self.index else self.kind
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.kind == "cpu"
+
+    @property
+    def exclusive(self) -> AbstractContextManager[object]:
+        """A plugin's sessions share one queue of commands, which need not be thread-safe."""
+        return _PLUGIN_LOCK if self._is_plugin else nullcontext()
+
+    def unavailable(self, why: str, hint: str | None = None) -> InvalidSettings:
+        return InvalidSettings(f"device {str(self)!r} is not available: {why}", hint=hint)
+
+    def select(self, options: Any) -> tuple[str, list[Any] | None]:
+        """The provider's name, and the session's `providers` unless `options` now hold them."""
+        if self.is_cpu:
+            return CPU_PROVIDER, [CPU_PROVIDER]
+        if self.kind == "cuda":
+            _load_cuda_libraries()
+            return _CUDA_PROVIDER, [(_CUDA_PROVIDER, {**_CUDA_OPTIONS, "device_id": self.index})]
+        try:
+            provider = _register(self._package)
+        except Exception as error:
+            raise self.unavailable("its plugin does not load in this ONNX Runtime") from error
+        found = [device for device in ort.get_ep_devices() if device.ep_name == provider]
+        if self.index >= len(found):
+            raise self.unavailable(f"{provider} finds {len(found) or 'no'} such devices here")
+        options.add_provider_for_devices([found[self.index]], {})
+        return provider, None
+
+    @property
+    def _is_plugin(self) -> bool:
+        return self.kind not in ("cpu", "cuda")
+
+    @property
+    def _package(self) -> str:
+        return f"onnxruntime_ep_{self.kind}"
+
+
+CPU = Device()
+
+
+@cache
+def _load_cuda_libraries() -> None:
+    ort.preload_dlls()  # those that pip installed are on no search path
+
+
+@cache
+def _register(package: str) -> str:
+    plugin = import_module(package)
+    ort.register_execution_provider_library(package, plugin.get_library_path())
+    return str(plugin.get_ep_name())

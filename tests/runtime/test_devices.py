@@ -1,0 +1,60 @@
+"""A device either runs the model or is refused. These pass with a GPU and without one."""
+
+import subprocess
+
+import numpy as np
+import pytest
+
+from shapeserve import Context, Model
+from shapeserve.errors import InvalidSettings
+from tests.support.graphs import dense, floats, oracle
+from tests.support.server import SHAPESERVE, folder_of, output
+
+
+@pytest.mark.parametrize(
+    ("device", "explanation"),
+    [
+        ("tpu", "onnxruntime_ep_tpu is not installed"),
+        ("gpu", "the devices are cpu, cuda, webgpu"),
+        ("cuda:one", "is not a device"),
+        ("os.path", "is not a device"),
+        (0, "is not a device"),
+    ],
+)
+def test_an_unknown_device_is_explained(device, explanation):
+    with pytest.raises(InvalidSettings, match=explanation):
+        Context(device=device)
+
+
+@pytest.mark.parametrize("device", ["cuda:99", "webgpu:99"])
+def test_a_missing_device_stops_the_start(tmp_path, device):
+    command = [*SHAPESERVE, "serve", folder_of(tmp_path, m=dense()), "--port=0", "--device", device]
+
+    result = subprocess.run(command, capture_output=True, text=True, timeout=120)
+
+    assert result.returncode != 0
+    assert f"device '{device}' is not available" in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+def test_a_missing_device_fails_a_build():
+    with pytest.raises(InvalidSettings, match="WebGpuExecutionProvider finds"):
+        Model().build(dense(), context=Context(device="webgpu:99"))
+
+
+def test_each_model_reports_its_provider_and_none_falls_back(serve, tmp_path):
+    folder_of(tmp_path, plain=dense(), gpu=dense(), missing=dense())
+    (tmp_path / "gpu.toml").write_text('device = "webgpu"')
+    (tmp_path / "missing.toml").write_text('device = "webgpu:99"')
+    server = serve(tmp_path)
+
+    plain, gpu, missing = map(server.info, ("plain", "gpu", "missing"))
+
+    assert (plain["device"], plain["provider"]) == ("cpu", "CPUExecutionProvider")
+    assert (missing["state"], "not available" in missing["reason"]) == ("failed", True)
+    if gpu["state"] == "failed":
+        assert "device 'webgpu' is not available" in gpu["reason"]
+    else:
+        assert gpu["provider"] == "WebGpuExecutionProvider"
+        expected = oracle(dense(), {"x": (x := floats(2, 4))})["y"]
+        np.testing.assert_allclose(output(server.predict("gpu", x.tolist())), expected, atol=1e-5)
