@@ -3,8 +3,10 @@
 import ctypes
 import math
 import os
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
@@ -36,6 +38,13 @@ def resident_memory() -> int:
     """This process's bytes in RAM, or 0 where the system does not say."""
     pages = _numbers(Path("/proc/self"), "statm")
     return pages[1] * os.sysconf("SC_PAGE_SIZE") if pages else 0
+
+
+@cache
+def thread_clock() -> Callable[[], float]:
+    """A thread's CPU time; or the wall's, in sandboxes that count CPU time in ticks."""
+    readings = {time.thread_time() for _ in range(8)}
+    return time.thread_time if len(readings) > 2 else time.perf_counter
 
 
 def tune_allocator() -> None:

@@ -22,6 +22,8 @@ def test_a_model_describes_itself(zoo):
         "version": "1",
         "versions": ["1"],
         "state": "ready",
+        "device": "cpu",
+        "provider": "CPUExecutionProvider",
         "inputs": [{"name": "x", "dtype": "float32", "shape": [-1, 64], "dim_names": names}],
         "outputs": [{"name": "scores", "dtype": "float32", "shape": [-1, 10], "dim_names": names}],
     }

@@ -1,15 +1,12 @@
 import json
-import signal
 import socket
-from contextlib import ExitStack, contextmanager
-from http.client import HTTPConnection
-from os import kill
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
 
-from tests.support.crowd import together
-from tests.support.graphs import FOREVER, LOOKUP, SLOW, floats, graph, oracle, scale
+from tests.support.crowd import at_once, together
+from tests.support.graphs import FOREVER, LOOKUP, SLOW, dense, floats, graph, oracle, scale
 from tests.support.server import Server, eventually, folder_of, output, refusal
 
 CENTRE = graph("(float[N, 2] x) => (float[N, 2] y) { m = ReduceMean(x) y = Sub(x, m) }")
@@ -17,12 +14,20 @@ BROADCAST = graph("(float[?, 2] a, float[?, 2] b) => (float[?, 2] y) { y = Add(a
 BIASED = graph(
     "(float[N, 1] x, float[1] bias) => (float[N, 1] y) { y = Add(x, bias) }", bias=np.float32([10])
 )
+SEVENS = graph(
+    """(float[N, S] x) => (float[N, S] y) {
+        groups = Reshape(x, size)  shares = Softmax(groups)  own = Shape(x)
+        y = Reshape(shares, own)
+    }""",
+    size=[-1, 7],
+)
 MODELS = {
     "double": scale(2),
     "lookup": LOOKUP,
     "centre": CENTRE,
     "broadcast": BROADCAST,
     "biased": BIASED,
+    "sevens": SEVENS,
     "slow": SLOW,
 }
 
@@ -31,29 +36,6 @@ MODELS = {
 def server(tmp_path_factory):
     with Server(folder_of(tmp_path_factory.mktemp("scheduling"), **MODELS)) as server:
         yield server
-
-
-def at_once(server, model, requests):
-    """Sends while the worker is paused, so all arrive in one turn. Also counts the runs."""
-    before = server.metric("batch_size_count", model=model)
-    [worker] = server.children
-    with ExitStack() as stack:
-        connections = [HTTPConnection("127.0.0.1", server.port, timeout=30) for _ in requests]
-        for connection in connections:
-            stack.callback(connection.close)
-            connection.request("GET", "/health/live")
-            connection.getresponse().read()
-        kill(worker, signal.SIGSTOP)
-        try:
-            for connection, feeds in zip(connections, requests, strict=True):
-                inputs = {name: np.asarray(value).tolist() for name, value in feeds.items()}
-                connection.request(
-                    "POST", f"/models/{model}/predict", json.dumps({"inputs": inputs})
-                )
-        finally:
-            kill(worker, signal.SIGCONT)
-        replies = [json.load(connection.getresponse()) for connection in connections]
-    return replies, server.metric("batch_size_count", model=model) - before
 
 
 def assert_each_as_if_alone(model, requests, replies):
@@ -85,6 +67,16 @@ def test_requests_that_merging_would_change_run_alone(server, model, requests):
 
     assert_each_as_if_alone(model, requests, replies)
     assert runs == len(requests)
+
+
+def test_requests_that_fail_alone_do_not_add_up_to_one_that_runs(server):
+    whole, part = {"x": floats(7, 1)}, {"x": floats(1, 1)}
+
+    replies, _ = at_once(server, "sevens", [*[part] * 7, whole, whole, *[part] * 7, whole])
+
+    assert server.info("sevens")["batching"]["enabled"]
+    assert_each_as_if_alone("sevens", [whole] * 3, [replies.pop(at) for at in (16, 8, 7)])
+    assert {reply["code"] for reply in replies} == {"inference_failed"}
 
 
 def test_a_request_that_fails_in_the_graph_fails_alone(server):
@@ -157,3 +149,26 @@ def test_a_v2_request_can_shorten_its_deadline(server):
     error = refusal(server.post("/v2/models/slow/infer", json=request), 504, "deadline_exceeded")
 
     assert "0.005 s" in error["error"]
+
+
+def test_answers_are_the_same_alone_and_in_a_crowd_with_two_engines(serve, tmp_path):
+    model, rows = dense(256, 256), floats(64, 1, 256)
+    server = serve(
+        folder_of(tmp_path, m=model), "--workers", 2, "--threads", 1, "--lone-threads", 2
+    )
+
+    def send(x):
+        return output(server.predict("m", x.tolist()))
+
+    for answers in (list(map(send, rows)), together(send, rows)):
+        expected = oracle(model, {"x": rows[:, 0]})["y"]
+        np.testing.assert_allclose(np.concatenate(answers), expected, atol=1e-4)
+
+
+def test_a_model_whose_values_decide_its_time_never_holds_the_loop(server):
+    for _ in range(10):
+        server.predict("slow", {"steps": 1})
+    runs = server.metric("batch_size_count", model="slow")
+
+    with endless_request(server):
+        eventually(lambda: server.metric("batch_size_count", model="slow") > runs)

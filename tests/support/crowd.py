@@ -1,10 +1,15 @@
 """Many clients at once."""
 
+import json
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from http.client import HTTPConnection
+from os import kill
 
 import httpx
+import numpy as np
 
 
 def together(work, items):
@@ -47,3 +52,26 @@ def traffic(send, clients=4):
             done.set()
         for task in running:
             task.result()
+
+
+def at_once(server, model, requests):
+    """Sends while the worker is paused, so all arrive in one turn. Also counts the runs."""
+    before = server.metric("batch_size_count", model=model)
+    [worker] = server.children
+    with ExitStack() as stack:
+        connections = [HTTPConnection("127.0.0.1", server.port, timeout=30) for _ in requests]
+        for connection in connections:
+            stack.callback(connection.close)
+            connection.request("GET", "/health/live")
+            connection.getresponse().read()
+        kill(worker, signal.SIGSTOP)
+        try:
+            for connection, feeds in zip(connections, requests, strict=True):
+                inputs = {name: np.asarray(value).tolist() for name, value in feeds.items()}
+                connection.request(
+                    "POST", f"/models/{model}/predict", json.dumps({"inputs": inputs})
+                )
+        finally:
+            kill(worker, signal.SIGCONT)
+        replies = [json.load(connection.getresponse()) for connection in connections]
+    return replies, server.metric("batch_size_count", model=model) - before

@@ -109,6 +109,13 @@ class ModelInfo(Schema):
     inputs: list[TensorInfo]
     outputs: list[TensorInfo]
     batching: BatchingInfo
+    padding: BatchingInfo | None = None
+    """If the model's settings ask for it."""
+    device: str | None = None
+    provider: str | None = None
+    """The ONNX Runtime provider that runs the model."""
+    cpu_operators: list[str] | None = None
+    """Operators that the device left to the CPU."""
     resize: ResizeInfo | None = None
     """How the model takes shapes that its file does not."""
     encrypted: bool | None = None
@@ -143,7 +150,12 @@ class ModelInfo(Schema):
                 for name, port in signature.outputs.items()
             ]
             info["batching"] = BatchingInfo(enabled=verdict.enabled, reason=verdict.reason)
+            if padding := served.loaded.padding_verdict:
+                info["padding"] = BatchingInfo(enabled=padding.enabled, reason=padding.reason)
             program = served.loaded.program
+            info["device"], info["provider"] = str(program.engine.device), program.engine.provider
+            if program.engine.cpu_operators:
+                info["cpu_operators"] = program.engine.cpu_operators
             if (variant := program.variant).method != "dynamic":
                 info["resize"] = ResizeInfo(method=variant.method, reason=variant.reason)
             if program.origin.cipher is not None:

@@ -46,7 +46,8 @@ class Rehearsals:
         mailbox: Mailbox,
         fork: Callable[[Callable[[], None]], BaseProcess],
     ) -> None:
-        self._settings, self._mailbox, self._fork = settings, mailbox, fork
+        self._settings = settings.model_copy(update={"lone_threads": None})  # one engine will do
+        self._mailbox, self._fork = mailbox, fork
         self._at_once = min(usable_cores(), 4)
         self._waiting: list[_Rehearsal] = []
         self._running: list[_Running] = []

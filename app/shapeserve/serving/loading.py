@@ -15,6 +15,7 @@ from shapeserve.errors import InferenceFailed, InvalidModel, InvalidSettings, Sh
 from shapeserve.formats.source import Stamp, stamp
 from shapeserve.runtime.batching import Verdict
 from shapeserve.runtime.context import Context
+from shapeserve.runtime.padding import Padding, judge_padding, read_fills
 from shapeserve.runtime.program import Program
 from shapeserve.serving.hooks import Hooks, load_hooks
 from shapeserve.serving.labels import read_labels
@@ -23,6 +24,7 @@ from shapeserve.serving.plans import Recipe
 from shapeserve.serving.settings import Settings
 from shapeserve.serving.triton.config import TritonConfig
 from shapeserve.serving.triton.tensors import narrowed_inputs, narrowed_outputs
+from shapeserve.serving.widening import widened
 from shapeserve.tensors.resizing import resize_inputs
 from shapeserve.tensors.samples import TRIAL_SIZES, sample_shapes
 from shapeserve.tensors.shapes import Shape
@@ -49,6 +51,9 @@ class Loaded:
     labels: dict[str, tuple[str, ...]] = field(default_factory=dict)  # of classes, by output
     instances: int = 1  # runs at once, in this worker
     max_queue: int | None = None  # if the model has a limit of its own
+    wide: Program | None = None  # the same, on more threads
+    padding: Padding | None = None
+    padding_verdict: Verdict | None = None  # if the settings ask for padding
 
 
 @dataclass
@@ -122,7 +127,33 @@ def _load(attempt: Attempt, settings: Settings, like: Attempt | None) -> Loaded:
     if triton:
         instances = triton.instances_in_each(settings.workers or 1)
         loaded = replace(loaded, instances=instances, max_queue=triton.max_queue)
-    return loaded
+    return _padded(replace(loaded, wide=_wide(program, config, settings, attempt, like)), config)
+
+
+def _wide(
+    program: Program,
+    config: ModelConfig,
+    settings: Settings,
+    attempt: Attempt,
+    like: Attempt | None,
+) -> Program | None:
+    if like and like.loaded and like.loaded.wide and like.loaded.wide.variant == program.variant:
+        return replace(program, engine=like.loaded.wide.engine)
+    stamps = filter(None, (stamp(attempt.recipe.file.path), *attempt.companions.values()))
+    threads = None if config.threads else settings.lone_threads
+    if wide := widened(program, sum(size for _, size, *_ in stamps), threads):
+        _warm_up(wide)
+    return wide
+
+
+def _padded(loaded: Loaded, config: ModelConfig) -> Loaded:
+    pads = {name: (t.pad.axis, t.pad.value) for name, t in config.inputs.items() if t.pad}
+    if not (fills := read_fills(loaded.program.signature, pads)):
+        return loaded
+    if not loaded.batching.enabled:
+        return replace(loaded, padding_verdict=Verdict(False, "the model is not batched"))
+    padding, verdict = judge_padding(loaded.program.engine, loaded.program.signature, fills)
+    return replace(loaded, padding=padding, padding_verdict=verdict)
 
 
 def _hooks(config: ModelConfig, attempt: Attempt) -> Hooks | None:

@@ -15,9 +15,11 @@ from shapeserve.errors import (
     quote,
     suggest,
 )
+from shapeserve.serving.activity import Activity
 from shapeserve.serving.folder import Folder, Found
-from shapeserve.serving.loading import Attempt, load
+from shapeserve.serving.loading import Attempt, Loaded, load
 from shapeserve.serving.plans import Plan, Recipe, make_plans
+from shapeserve.serving.scheduler import Scheduler
 from shapeserve.serving.served import Entry, Served
 from shapeserve.serving.settings import Settings
 from shapeserve.serving.state import State
@@ -42,6 +44,7 @@ class Registry:
         self.found: dict[str, Found] = {}
         self.entries: dict[str, Entry] = {}
         self.is_running = False
+        self._activity = Activity()
         self._settled = asyncio.Event()
         self._refreshing = asyncio.Lock()
         self._load_slots = asyncio.Semaphore(_LOADS_AT_ONCE)
@@ -156,7 +159,11 @@ class Registry:
         return logging.INFO if self.team.speaks else logging.DEBUG
 
     def _new(self, plan: Plan) -> Entry:
-        return Entry(plan, self.load, self.team.metrics, self.settings.max_queue, self._log_level)
+        return Entry(plan, self.load, self._schedule, self._log_level)
+
+    def _schedule(self, id: str, version: str, loaded: Loaded) -> Scheduler:
+        meter = self.team.metrics.meter(id, version)
+        return Scheduler(loaded, self.settings.max_queue, meter, self._activity)
 
     def _state_has_moved(self) -> bool:
         try:

@@ -1,222 +1,222 @@
-"""One model's queue. Each run takes whatever arrived during the last; there is no timer."""
+"""One model's queue. Each run takes what arrived during the last; there is no timer.
+
+Measured costs decide how large a batch is, whether it leaves the event loop, and on how many
+threads it runs.
+"""
 
 import asyncio
+import math
 import time
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
-
-import numpy as np
+from functools import partial
+from typing import NamedTuple
 
 from shapeserve.engine import RunControl
-from shapeserve.errors import InferenceFailed, Overloaded
+from shapeserve.errors import Overloaded
+from shapeserve.host import thread_clock
+from shapeserve.serving.activity import Activity
+from shapeserve.serving.batches import Batcher, Job, Outcome
+from shapeserve.serving.costs import Costs
 from shapeserve.serving.loading import Loaded
 from shapeserve.serving.metrics import Meter
 from shapeserve.tensors.signature import Feeds
 
-# A hop to a thread costs about this much, so cheaper runs stay on the event loop.
-_INLINE_SECONDS = 0.0003
-# Past these, a batch gains nothing and keeps its first request waiting for its last.
+# A hop to a thread costs about this much, so cheaper runs always stay on the event loop.
+_HOP_SECONDS = 0.0003
+# A model that has the worker to itself may hold the loop this long: only probes wait for it.
+_UNSHARED_LOOP_SECONDS = 0.02
+# Past these, a batch keeps its first request waiting for its last, and takes much memory.
 _BATCH_SECONDS = 0.1
-_BATCH_BYTES = 4 << 20
-_MAX_COSTS = 1024
+_BATCH_BYTES = 64 << 20
+_UNTRIED_BATCH_BYTES = 4 << 20
+_MAX_KINDS = 1024
 _MAX_MODELS_RUNNING = 64
 
 _threads = ThreadPoolExecutor(_MAX_MODELS_RUNNING, thread_name_prefix="run")
 
-Outcome = Feeds | Exception
+
+class _Kind(Costs):
+    # The verdict was reached at one shape. At another, a Reshape may take only certain counts of
+    # rows, and strangers' rows could make up the count. So only multiples of this are merged.
+    whole_rows = 0
+
+    def may_merge(self, job: Job) -> bool:
+        return self.whole_rows > 0 and job.rows % self.whole_rows == 0
 
 
-class _Job:
-    __slots__ = ("feeds", "future", "key", "outputs", "queued_at", "rows", "size")
-
-    def __init__(self, feeds: Feeds, outputs: tuple[str, ...]) -> None:
-        self.feeds, self.outputs = feeds, outputs
-        self.future: asyncio.Future[Feeds] = asyncio.get_running_loop().create_future()
-        self.queued_at = time.perf_counter()
-        self.key: Hashable = None  # jobs of one key may share a run; None runs alone
-        self.rows = 1
-        self.size = 0
+class _Run(NamedTuple):
+    jobs: list[Job]
+    rows: int
+    kind: _Kind
+    wide: bool
+    inline: bool
 
 
 class Scheduler:
-    """Runs one batch at a time: on the event loop if that is cheap, or else on a thread."""
+    """Runs one batch at a time, or one for each instance that a Triton configuration asks for."""
 
-    def __init__(self, loaded: Loaded, max_queue: int, meter: Meter) -> None:
-        self._program = loaded.program
-        self._max_rows = loaded.max_batch_size
-        self._max_queue = max_queue
-        self._meter = meter
-        inputs = loaded.program.signature.main_inputs
-        self._batched_inputs = [port.name for port in inputs] if loaded.batching.enabled else []
-        # A batchable graph has no loops, so its cost follows from the shapes; but not for text.
-        self._cost_follows_shape = all(port.dtype.kind != "string" for port in inputs)
+    def __init__(self, loaded: Loaded, max_queue: int, meter: Meter, activity: Activity) -> None:
+        self._loaded, self._max_queue = loaded, min(max_queue, loaded.max_queue or max_queue)
+        self._meter, self._activity = meter, activity
+        self._batcher = Batcher(loaded)
+        on_cpu = loaded.program.engine.device.is_cpu
+        # A thread's own time leaves out waits for the GIL and for a core, but also for a GPU.
+        self._clock = thread_clock() if on_cpu else time.perf_counter
+        # A run on the loop cannot be stopped, and while a GPU works the loop should decode.
+        self._may_inline = on_cpu and loaded.program.origin.cost_follows_shape
+        self._loop = asyncio.get_running_loop()
         self._lock = meter.lock  # for the queue too; a version keeps its meter through a resize
-        self._waiting: dict[_Job, None] = {}
-        self._running: tuple[list[_Job], RunControl] | None = None
-        self._busy = False
-        self._run_seconds: dict[tuple[Hashable, int], float] = {}
-        self._row_seconds: dict[Hashable, float] = {}
+        self._waiting: dict[Job, None] = {}
+        self._running: dict[RunControl, list[Job]] = {}
+        self._idle = loaded.instances
+        self._kinds: dict[Hashable, _Kind] = {}
 
     def check_room(self) -> None:
         if len(self._waiting) >= self._max_queue:
             raise Overloaded(f"the model's queue is full at {self._max_queue} (--max-queue)")
 
-    async def run(self, feeds: Feeds, outputs: tuple[str, ...]) -> Feeds:
-        """Queue checked feeds. Cancelling drops them, and stops a run that nobody else needs."""
+    def submit(
+        self, feeds: Feeds, outputs: tuple[str, ...], deliver: Callable[[Outcome], None]
+    ) -> Job:
+        """Queue checked feeds. `deliver` is called later, on the event loop, and must not raise."""
         self.check_room()
-        job = _Job(feeds, outputs)
-        self._classify(job)
+        job = Job(feeds, outputs, deliver)
+        self._batcher.classify(job)
         with self._lock:
             self._waiting[job] = None
             self._meter.queued(1)
-            if not self._busy:
-                self._busy = True
-                job.future.get_loop().call_soon(self._dispatch)
-        try:
-            return await job.future
-        except asyncio.CancelledError:
-            self._drop(job)
-            raise
-        finally:
-            # An error's traceback holds this frame, and the job would hold the error in turn.
-            del job
+            if self._idle:
+                self._idle -= 1
+                self._loop.call_soon(self._dispatch)
+        return job
 
-    def _classify(self, job: _Job) -> None:
-        # A request that overrides an initializer has an input too many, and runs alone.
-        if not self._batched_inputs or len(job.feeds) != len(self._batched_inputs):
-            return
-        arrays = [job.feeds[name] for name in self._batched_inputs]
-        rows = len(arrays[0])
-        if all(len(array) == rows and array.size for array in arrays):
-            job.key = (job.outputs, *[array.shape[1:] for array in arrays])
-            job.rows = rows
-            job.size = sum([array.nbytes for array in arrays])
-
-    def _drop(self, job: _Job) -> None:
+    def drop(self, job: Job) -> None:
+        """Forget a job, and stop a run that nobody else needs."""
+        job.deliver = None
         with self._lock:
             if job in self._waiting:
                 del self._waiting[job]
                 self._meter.queued(-1)
-            elif self._running and all(other.future.done() for other in self._running[0]):
-                self._running[1].stop()
+            for control, jobs in self._running.items():
+                if not any(other.deliver for other in jobs):
+                    control.stop()
 
-    def _dispatch(self) -> None:
-        if (batch := self._take_batch()) is None:
+    async def run(self, feeds: Feeds, outputs: tuple[str, ...]) -> Feeds:
+        future: asyncio.Future[Feeds] = self._loop.create_future()
+        job = self.submit(feeds, outputs, partial(_settle, future))
+        try:
+            return await future
+        except asyncio.CancelledError:
+            self.drop(job)
+            raise
+        finally:
+            # An error's traceback holds this frame, and the future would hold the error in turn.
+            del future
+
+    def _dispatch(self, run: _Run | None = None) -> None:
+        if (run := run or self._next_run()) is None:
             return
-        loop, rows = batch[0].future.get_loop(), sum([job.rows for job in batch])
-        if self._run_seconds.get((batch[0].key, rows.bit_length()), 1) < _INLINE_SECONDS:
-            self._deliver(batch, *self._execute(batch, None))
+        if not run.inline:
+            _threads.submit(self._work, run)
+            return
+        self._deliver(run, *self._execute(run, None))
+        with self._lock:
             if self._waiting:
-                loop.call_soon(self._dispatch)
+                self._loop.call_soon(self._dispatch)
             else:
-                self._busy = False
-        else:
-            _threads.submit(self._work, loop, batch)
+                self._idle += 1
 
-    def _work(self, loop: asyncio.AbstractEventLoop, batch: list[_Job] | None) -> None:
+    def _work(self, run: _Run | None) -> None:
         """Takes its next batch itself: under a flood, one turn of the loop outlasts many runs."""
-        while batch is not None:
+        while run is not None and not run.inline:
             control = RunControl()
             with self._lock:
-                self._running = batch, control
-            if all(job.future.done() for job in batch):  # they left while it was handed over
+                self._running[control] = run.jobs
+            if not any(job.deliver for job in run.jobs):  # they left while it was handed over
                 control.stop()
-            outcomes, seconds = self._execute(batch, control)
-            self._running = None
-            loop.call_soon_threadsafe(self._deliver, batch, outcomes, seconds)
-            if seconds < _INLINE_SECONDS and batch[0].key is not None:
-                loop.call_soon_threadsafe(self._dispatch)
-                return
-            batch = self._take_batch()
+            outcomes, seconds = self._execute(run, control)
+            with self._lock:
+                del self._running[control]
+            self._loop.call_soon_threadsafe(self._deliver, run, outcomes, seconds)
+            run = self._next_run()
+        if run is not None:
+            self._loop.call_soon_threadsafe(self._dispatch, run)
 
-    def _take_batch(self) -> list[_Job] | None:
+    def _next_run(self) -> _Run | None:
         with self._lock:
             if not self._waiting:
-                self._busy = False
+                self._idle += 1
                 return None
-            batch = self._oldest_that_fit()
-            for job in batch:
-                del self._waiting[job]
+            first = next(iter(self._waiting))
+            if (kind := self._kinds.get(first.kind)) is None:
+                if len(self._kinds) >= _MAX_KINDS:
+                    self._kinds.clear()
+                kind = self._kinds[first.kind] = _Kind()
+            wide = self._loaded.wide is not None and self._activity.cores_are_free()
+            jobs, rows = [first], first.rows
+            if len(self._waiting) > 1 and first.shares and kind.may_merge(first):
+                jobs, rows = self._oldest_that_fit(first, kind, wide)
             now = time.perf_counter()
-            self._meter.started(
-                sum([job.rows for job in batch]), [now - job.queued_at for job in batch]
-            )
-        return batch
+            waits = []
+            for job in jobs:
+                del self._waiting[job]
+                waits.append(now - job.queued_at)
+            self._meter.started(rows, waits)
+        wide = wide and kind.wide_pays(rows)
+        unshared = self._activity.has_loop_to_itself(self, now) and self._loaded.instances == 1
+        seconds = kind.seconds(rows, wide) if self._may_inline else None
+        allowed = _UNSHARED_LOOP_SECONDS if unshared else _HOP_SECONDS
+        return _Run(jobs, rows, kind, wide, seconds is not None and seconds < allowed)
 
-    def _oldest_that_fit(self) -> list[_Job]:
-        waiting = iter(self._waiting)
-        first = next(waiting)
-        batch = [first]
-        if first.key is not None and len(self._waiting) > 1:
-            affordable = _BATCH_SECONDS / self._row_seconds.get(first.key, 1e-9)
-            room = min(self._max_rows, affordable, _BATCH_BYTES * first.rows / first.size)
-            room -= first.rows
-            for job in waiting:
-                if room < 1:
-                    break
-                if job.key == first.key and job.rows <= room:
-                    batch.append(job)
-                    room -= job.rows
-        return batch
+    def _oldest_that_fit(self, first: Job, kind: _Kind, wide: bool) -> tuple[list[Job], int]:
+        alike = [job for job in self._waiting if job.kind == first.kind]
+        row_bytes = sum([array.nbytes for array in first.feeds.values()]) / first.rows
+        affordable = kind.rows_within(_BATCH_SECONDS)
+        limit = min(
+            self._loaded.max_batch_size,
+            kind.batch_rows(sum([job.rows for job in alike]), wide),
+            _BATCH_BYTES / row_bytes,
+            _UNTRIED_BATCH_BYTES / row_bytes if affordable is None else affordable,
+        )
+        jobs, rows = [first], first.rows
+        for job in alike[1:]:
+            if rows + job.rows <= limit and job.rows % kind.whole_rows == 0:
+                jobs.append(job)
+                rows += job.rows
+        return jobs, rows
 
-    def _deliver(self, batch: list[_Job], outcomes: list[Outcome], seconds: float) -> None:
-        failed = False
-        for job, outcome in zip(batch, outcomes, strict=True):
-            failed |= isinstance(outcome, Exception)
-            if job.future.done():
-                continue
+    def _execute(self, run: _Run, control: RunControl | None) -> tuple[list[Outcome], float]:
+        program = (run.wide and self._loaded.wide) or self._loaded.program
+        self._activity.run_starts()
+        started = self._clock()
+        outcomes = self._batcher.execute(program, run.jobs, control)
+        seconds = self._clock() - started
+        self._activity.run_ends()
+        for outcome in outcomes:
             if isinstance(outcome, Exception):
-                job.future.set_exception(outcome)
-            else:
-                job.future.set_result(outcome)
-        key, rows = batch[0].key, sum([job.rows for job in batch])
-        if not failed:
-            self._meter.ran(len(batch), rows, seconds)
-        if key is not None and not failed:
-            if len(self._run_seconds) > _MAX_COSTS or len(self._row_seconds) > _MAX_COSTS:
-                self._run_seconds.clear()
-                self._row_seconds.clear()
-            self._row_seconds[key] = max(seconds / rows, 1e-9)
-            if self._cost_follows_shape:
-                self._run_seconds[key, rows.bit_length()] = seconds
+                break
+        else:
+            run.kind.record(run.rows, run.wide, seconds)
+            run.kind.whole_rows = math.gcd(run.kind.whole_rows, run.rows)
+        return outcomes, seconds
 
-    def _execute(
-        self, batch: list[_Job], control: RunControl | None
-    ) -> tuple[list[Outcome], float]:
-        # This thread's CPU time leaves out waits for the GIL and for a core.
-        started = time.thread_time()
-        outcomes = self._execute_isolated(batch, control)
-        return outcomes, time.thread_time() - started
+    def _deliver(self, run: _Run, outcomes: list[Outcome], seconds: float) -> None:
+        answered = rows = 0
+        for job, outcome in zip(run.jobs, outcomes, strict=True):
+            deliver, job.deliver = job.deliver, None
+            if deliver is not None:
+                deliver(outcome)
+                if not isinstance(outcome, Exception):
+                    answered, rows = answered + 1, rows + job.rows
+        if answered:
+            self._meter.ran(answered, rows, seconds)
 
-    def _execute_isolated(self, batch: list[_Job], control: RunControl | None) -> list[Outcome]:
-        """Halve a failing batch until the requests at fault have failed alone."""
-        try:
-            if len(batch) == 1:
-                return [self._program.execute(batch[0].feeds, batch[0].outputs, control)]
-            return self._execute_merged(batch, control)
-        except Exception as error:
-            if len(batch) == 1 or (control and control.stopped):
-                error.__cause__ = error.__context__ = None
-                return [error.with_traceback(None)] * len(batch)
-        half = len(batch) // 2
-        return [
-            *self._execute_isolated(batch[:half], control),
-            *self._execute_isolated(batch[half:], control),
-        ]
 
-    def _execute_merged(self, batch: list[_Job], control: RunControl | None) -> list[Outcome]:
-        feeds = {
-            name: np.concatenate([job.feeds[name] for job in batch])
-            for name in self._batched_inputs
-        }
-        results = self._program.execute(feeds, batch[0].outputs, control)
-        rows = len(feeds[self._batched_inputs[0]])
-        if any(result.shape[:1] != (rows,) for result in results.values()):
-            raise InferenceFailed("at this shape, the outputs do not have one row for each input")
-        outcomes: list[Outcome] = []
-        start = 0
-        for job in batch:
-            end = start + job.rows
-            outcomes.append({name: result[start:end] for name, result in results.items()})
-            start = end
-        return outcomes
+def _settle(future: asyncio.Future[Feeds], outcome: Outcome) -> None:
+    if future.done():  # cancelled, and its task has not yet had the turn to drop the job
+        return
+    if isinstance(outcome, Exception):
+        future.set_exception(outcome)
+    else:
+        future.set_result(outcome)

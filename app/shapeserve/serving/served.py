@@ -7,9 +7,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from shapeserve.errors import NotFound, NotReady, listing, quote
-from shapeserve.serving.instances import Instances, schedule
 from shapeserve.serving.loading import Attempt, Loaded
-from shapeserve.serving.metrics import Metrics
 from shapeserve.serving.plans import Plan, Recipe
 from shapeserve.serving.scheduler import Scheduler
 
@@ -18,6 +16,7 @@ log = logging.getLogger(__name__)
 _OLD_VERSION_IDLE_SECONDS = 5.0
 
 Loader = Callable[[Recipe, Attempt | None], Awaitable[Attempt]]
+Scheduling = Callable[[str, str, Loaded], Scheduler]
 
 
 class Served:
@@ -29,7 +28,7 @@ class Served:
         version: int,
         attempt: Attempt,
         loaded: Loaded,
-        scheduler: Scheduler | Instances,
+        scheduler: Scheduler,
     ) -> None:
         self.id, self.version = id, str(version)
         self.attempt, self.loaded, self.scheduler = attempt, loaded, scheduler
@@ -52,14 +51,11 @@ class _Older:
 
 
 class Entry:
-    def __init__(
-        self, plan: Plan, loader: Loader, metrics: Metrics, max_queue: int, log_level: int
-    ) -> None:
+    def __init__(self, plan: Plan, loader: Loader, schedule: Scheduling, log_level: int) -> None:
         self.plan = plan
-        self._metrics = metrics
         self.served: Served | None = None
         self.failure: Attempt | None = None  # of the newest version; an earlier one may serve on
-        self._loader, self._max_queue, self._log_level = loader, max_queue, log_level
+        self._loader, self._schedule, self._log_level = loader, schedule, log_level
         self._loading: asyncio.Task[None] | None = None
         self._target: tuple[int, Recipe] | None = None
         self._older: dict[int, _Older] = {}
@@ -186,6 +182,5 @@ class Entry:
     def _serve(self, number: int, attempt: Attempt) -> Served | None:
         if attempt.loaded is None:
             return None
-        meter = self._metrics.meter(self.plan.id, str(number))
-        scheduler = schedule(attempt.loaded, self._max_queue, meter)
+        scheduler = self._schedule(self.plan.id, str(number), attempt.loaded)
         return Served(self.plan.id, number, attempt, attempt.loaded, scheduler)

@@ -45,8 +45,12 @@ class Settings(BaseSettings):
     """Worker processes. By default, chosen from the cores, the models' sizes and the memory."""
     threads: Count | None = None
     """Engine threads for each model in each worker. By default, a worker's share of the cores."""
+    lone_threads: Count | None = None
+    """Engine threads for a run while the other workers idle. Takes a second copy of the model."""
     device: str = "cpu"
-    """Where models run."""
+    """Where models run: cpu, cuda, cuda:N, or a plugin provider such as webgpu."""
+    fast_lane: bool = True
+    """Answer plain inference requests straight from the HTTP parser."""
     batching: bool = True
     """Merge waiting requests, for models where that cannot change an answer."""
     max_batch_size: Count = 64

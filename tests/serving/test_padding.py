@@ -1,0 +1,98 @@
+import numpy as np
+import pytest
+
+from tests.support.crowd import at_once
+from tests.support.graphs import floats, graph, oracle
+from tests.support.server import Server, folder_of
+
+TOKENS = "(int64[N, T] ids, int64[N, T] mask)"
+PAD = "[inputs.ids]\npad = { axis = 1 }\n[inputs.mask]\npad = { axis = 1, value = 0 }\n"
+ATTENTION = graph(
+    TOKENS
+    + """ => (float[N, T, 4] tokens, float[N, T, T] weights, float[N, 4] first) {
+        e = Gather(table, ids)  across = Transpose <perm = [0, 2, 1]> (e)
+        scores = MatMul(e, across)
+        kept = Cast <to = 9> (mask)  rows = Unsqueeze(kept, second)
+        masked = Where(rows, scores, least)
+        weights = Softmax(masked)  tokens = MatMul(weights, e)
+        first = Gather <axis = 1> (tokens, zero)
+    }""",
+    table=floats(50, 4),
+    second=[1],
+    least=np.float32(-1e9),
+    zero=np.int64(0),
+)
+IGNORES_MASK = graph(
+    TOKENS + "=> (float[N, 1, 4] y) { e = Gather(table, ids) y = ReduceMean(e, second) }",
+    table=floats(50, 4),
+    second=[1],
+)
+STRIDED = graph(
+    TOKENS + "=> (int64[N, ?] y) { y = Slice(ids, start, end, second, step) }",
+    start=[0],
+    end=[10**6],
+    second=[1],
+    step=[2],
+)
+MODELS = {"attention": ATTENTION, "mean": IGNORES_MASK, "strided": STRIDED}
+MISTAKES = {
+    "[inputs.idz]\npad = { axis = 1 }": "did you mean 'ids'",
+    "[inputs.ids]\npad = { axis = 2 }": "no axis 2",
+    "[inputs.ids]\npad = { axis = 0 }": "axis",
+    "[inputs.ids]\npad = { axis = 1, value = 0.5 }": "needs an integer",
+}
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder = folder_of(tmp_path_factory.mktemp("padding"), **MODELS, plain=ATTENTION)
+    for name in MODELS:
+        (folder / f"{name}.toml").write_text(PAD)
+    for number, settings in enumerate(MISTAKES):
+        folder_of(folder, **{f"wrong{number}": ATTENTION})
+        (folder / f"wrong{number}.toml").write_text(settings)
+    with Server(folder) as server:
+        yield server
+
+
+def sentences(lengths, mask=1):
+    rng = np.random.default_rng(0)
+    shapes = [(1 + number % 2, length) for number, length in enumerate(lengths)]
+    return [{"ids": rng.integers(1, 50, s), "mask": np.full(s, mask)} for s in shapes]
+
+
+def runs_for(server, name, requests):
+    """Also checks that each is answered as ONNX Runtime answers it alone."""
+    replies, runs = at_once(server, name, requests)
+    for feeds, reply in zip(requests, replies, strict=True):
+        for output, expected in oracle(MODELS.get(name, ATTENTION), feeds).items():
+            assert reply["outputs"][output]["shape"] == list(expected.shape)
+            np.testing.assert_allclose(reply["outputs"][output]["data"], expected, atol=1e-5)
+    return runs
+
+
+def test_similar_lengths_share_a_run_and_their_outputs_are_trimmed(server):
+    requests = sentences([*range(1, 9), *range(57, 65)])
+
+    assert server.info("attention")["padding"]["enabled"]
+    assert runs_for(server, "attention", requests) < 8
+    assert runs_for(server, "plain", requests) == 16
+    assert "padding" not in server.info("plain")
+
+
+def test_a_request_that_masks_everything_is_not_padded(server):
+    assert runs_for(server, "attention", sentences([17, 18, 19], mask=0)) == 3
+
+
+@pytest.mark.parametrize("name", ["mean", "strided"])
+def test_a_model_whose_answers_would_change_is_served_without_padding(server, name):
+    padding = server.info(name)["padding"]
+
+    assert not padding["enabled"]
+    assert "output 'y' changed" in padding["reason"]
+    assert runs_for(server, name, sentences([3, 4, 5])) == 3
+
+
+def test_a_mistake_in_the_settings_is_explained(server):
+    for number, explanation in enumerate(MISTAKES.values()):
+        assert explanation in server.info(f"wrong{number}")["reason"]
