@@ -4,7 +4,7 @@ export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
 .PHONY: serve install lint bench soak digits test test-real test-packaging test-clients \
-	test-conformance test-browser test-cluster
+	test-conformance test-browser test-cluster test-asgi
 
 serve: install
 	@$(BIN)/shapeserve serve models $(FLAGS)
@@ -13,6 +13,9 @@ install: .venv/.core
 
 test: .venv/.dev
 	$(BIN)/pytest -q -n 2 --dist loadfile
+
+test-asgi: .venv/.dev
+	$(BIN)/pytest -q -n 2 --dist loadfile --no-fast-lane tests/api tests/serving/test_scheduling.py
 
 test-real test-packaging test-clients test-conformance test-browser: test-%: .venv/.dev
 	$(BIN)/pytest -q -m $*

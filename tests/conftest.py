@@ -16,6 +16,15 @@ settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.support")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--no-fast-lane", action="store_true", help="Serve everything through ASGI.")
+
+
+def pytest_configure(config):
+    if config.getoption("--no-fast-lane"):
+        os.environ["SHAPESERVE_FAST_LANE"] = "false"
+
+
 @pytest.fixture
 def serve():
     """Starts real server processes, and stops them when the test ends."""

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
@@ -13,6 +14,8 @@ from shapeserve import __version__
 from shapeserve.api.access import Access
 from shapeserve.api.exchange import ClientGone, Exchange, Intake, Reply, error_reply
 from shapeserve.api.inference import Inference
+from shapeserve.api.open_inference.shared_memory import regions_for
+from shapeserve.api.precedents import Precedents
 from shapeserve.api.reporting import Reporter
 from shapeserve.api.routes import ROUTERS, predict
 from shapeserve.api.routes.context import EXCHANGE_KEY, Services, respond
@@ -48,10 +51,11 @@ class App(FastAPI):
             telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
         )
         self.registry = Registry(settings, team, store)
-        self.intake = Intake(settings)
         self.reporter = Reporter(settings, team.metrics)
         access = Access(settings, store)
+        self.intake = Intake(settings, partial(regions_for, self.registry, access))
         self._inference = Inference(self.registry, access)
+        self.precedents = Precedents(self._inference)
         changes = Changes(self.registry)
         self._jobs = Jobs(self.registry, changes)
         self.services = Services(self.registry, changes, self._jobs, access, self._inference)

@@ -25,6 +25,7 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self.in_head = False
         self._header_bytes = -1
         self._progress: object = None
         self._progress_at = 0.0
@@ -35,7 +36,8 @@ class Connection(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        self._unset_keepalive_if_required()
+        if self.timeout_keep_alive_task is not None:
+            self._unset_keepalive_if_required()
         try:
             self.parser.feed_data(data)
         except httptools.HttpParserUpgrade as upgrade:
@@ -43,7 +45,7 @@ class Connection(HttpToolsProtocol):
         except httptools.HttpParserError:
             self._refuse(InvalidRequest("the request is not valid HTTP/1.1"))
         else:
-            if self.cycle is not None and self.cycle.scope is self.scope:
+            if not self.in_head:
                 self._header_bytes = -1
             else:
                 # The first piece is not counted: it may be mostly the previous request's body.
@@ -51,7 +53,12 @@ class Connection(HttpToolsProtocol):
                 if self._header_bytes > MAX_HEADER_BYTES:
                     self._refuse(TooLarge(f"the headers are over {MAX_HEADER_BYTES} bytes"))
 
+    def on_message_begin(self) -> None:
+        self.in_head = True
+        super().on_message_begin()
+
     def on_headers_complete(self) -> None:
+        self.in_head = False
         if not self.parser.should_upgrade():
             super().on_headers_complete()
 

@@ -18,6 +18,7 @@ from shapeserve.errors import (
     TooLarge,
 )
 from shapeserve.serving.settings import Settings
+from shapeserve.serving.shared_memory import Regions
 from shapeserve.wire.json_reply import dumps
 
 T = TypeVar("T")
@@ -53,11 +54,12 @@ class ClientGone(Exception):
 
 
 class Intake:
-    """What the requests of one worker share: their ids, and a budget of bytes."""
+    """What the requests of one worker share: their ids, a budget of bytes, and shared memory."""
 
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
+    def __init__(self, settings: Settings, regions_for: Callable[["Exchange"], Regions]) -> None:
+        self.settings, self.regions_for = settings, regions_for
         self.limits = settings.limits
+        self.always_fits = min(SMALL_BYTES, settings.max_body_bytes)
         self.held_bytes = 0
         self.restart()
 
@@ -73,25 +75,39 @@ class Intake:
 
 
 class Exchange:
-    def __init__(self, intake: Intake, scope: Scope, receive: Receive) -> None:
+    is_inference = False
+    status = 0
+    outcome = "ok"
+    model = version = ""  # set only to ones that exist
+    _held_bytes = 0
+    _body_is_read = False
+    _vigil: "_Vigil | None" = None
+
+    def __init__(
+        self,
+        intake: Intake,
+        scope: Scope,
+        receive: Receive | None,
+        headers: dict[bytes, bytes] | None = None,
+    ) -> None:
+        """`receive` is None if the caller gathers the body and keeps the deadline itself."""
         self.started = time.perf_counter()
         self.scope = scope
-        self.headers: dict[bytes, bytes] = dict(scope["headers"])
+        self.headers = dict(scope["headers"]) if headers is None else headers
         self.id = intake.request_id(self.headers.get(b"x-request-id"))
-        self.is_inference = False
-        self.status = 0
-        self.outcome = "ok"
-        self.model = self.version = ""  # set only to ones that exist
         self._intake, self._receive = intake, receive
-        self._held_bytes = 0
-        self._body_is_read = False
-        self._vigil: _Vigil | None = None
 
     def header(self, name: bytes) -> str:
         return self.headers.get(name, b"").decode("latin-1")
 
+    def regions(self) -> Regions:
+        """The registered shared memory, if this caller may use it."""
+        return self._intake.regions_for(self)
+
     async def bounded(self, work: Coroutine[Any, Any, T]) -> T:
         """Run a handler until it ends, its time is up, or its client leaves."""
+        if self._receive is None:
+            raise RuntimeError("this exchange has no client to listen to")
         try:
             async with asyncio.timeout(None) as timeout:
                 self._vigil = vigil = _Vigil(timeout, self._receive)
@@ -105,12 +121,16 @@ class Exchange:
                 raise
             raise vigil.error() from None
 
+    def expect_body(self, size: int) -> None:
+        """Refuse a declared size that there is no room for."""
+        if size > self._intake.always_fits:
+            self._intake.limits.check_body(size)
+            self._check_room(size)
+
     async def read_body(self) -> bytes:
         """The whole body. Call inside `bounded`."""
         limits = self._intake.limits
-        declared = int(self.headers.get(b"content-length", 0))
-        limits.check_body(declared)
-        self._check_room(declared)
+        self.expect_body(int(self.headers.get(b"content-length", 0)))
         chunks, size = [], 0
         async for chunk in self._chunks():
             chunks.append(chunk)
@@ -138,7 +158,7 @@ class Exchange:
     def set_deadline(self, seconds: float) -> None:
         """From now on, give up when time runs out or the client leaves."""
         if self._vigil is not None:
-            self._vigil.expect(seconds, _deadline_exceeded, watch_client=self._body_is_read)
+            self._vigil.expect(seconds, deadline_exceeded, watch_client=self._body_is_read)
 
     def hold(self, size: int) -> None:
         """Count bytes against the worker's budget until this request ends."""
@@ -147,8 +167,9 @@ class Exchange:
         self._intake.held_bytes += size
 
     def release(self) -> None:
-        self._intake.held_bytes -= self._held_bytes
-        self._held_bytes = 0
+        if self._held_bytes:
+            self._intake.held_bytes -= self._held_bytes
+            self._held_bytes = 0
 
     async def send(self, send: Send, reply: Reply) -> None:
         self.status = reply.status
@@ -172,7 +193,7 @@ class Exchange:
 
     async def _chunks(self) -> AsyncIterator[bytes]:
         vigil, seconds = self._vigil, self._intake.settings.read_timeout_seconds
-        if vigil is None:
+        if vigil is None or self._receive is None:
             raise RuntimeError("a body is read only inside `bounded`")
         progress = SMALL_BYTES
         while not self._body_is_read:
@@ -193,7 +214,7 @@ def _stalled(seconds: float | None) -> Exception:
     return RequestTimeout(f"the body stalled for {seconds:g} s (--read-timeout-seconds)")
 
 
-def _deadline_exceeded(seconds: float | None) -> Exception:
+def deadline_exceeded(seconds: float | None) -> Exception:
     return DeadlineExceeded(f"the request was not answered within {seconds:g} s")
 
 

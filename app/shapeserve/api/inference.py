@@ -2,12 +2,13 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar, TypeVarTuple
 
 import numpy as np
 
 from shapeserve.api.access import Access
 from shapeserve.api.exchange import SMALL_BYTES, Exchange, Reply
+from shapeserve.errors import ShapeserveError
 from shapeserve.serving.registry import Registry
 from shapeserve.serving.served import Served
 from shapeserve.tensors.signature import Feeds, Signature
@@ -15,7 +16,10 @@ from shapeserve.wire.compression import GZIP_MAGIC, expand
 from shapeserve.wire.limits import Limits
 
 # Work on more than this leaves the event loop, so that health and small requests get turns.
-_LARGE_BYTES = 4 << 20
+LARGE_BYTES = 4 << 20
+
+T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
 
 
 class Call(Protocol):
@@ -25,6 +29,10 @@ class Call(Protocol):
     version: str | None
     outputs: list[str] | None
     timeout_seconds: float | None
+
+    @property
+    def repeatable(self) -> bool:
+        """Whether `encode` may also answer later requests with the same envelope."""
 
     def decode(self, signature: Signature) -> Feeds: ...
 
@@ -40,66 +48,103 @@ class Route(NamedTuple):
 
 
 class Inference:
+    """The steps of a request. `answer` takes them in a task, and the fast lane in callbacks."""
+
     def __init__(self, registry: Registry, access: Access) -> None:
         self._registry, self._access = registry, access
         self._limits = registry.settings.limits
         self._timeout_seconds = registry.settings.timeout_seconds
 
     async def answer(self, exchange: Exchange, route: Route) -> Reply:
-        self._access.require_user(exchange)
-        if route.model is not None and (entry := self._registry.entries.get(route.model)):
-            exchange.model = route.model
-            if entry.served is not None and route.version is None:
-                entry.served.scheduler.check_room()
+        self.admit(exchange, route)
         body = await read_expanded(exchange, self._limits)
         exchange.set_deadline(self._timeout_seconds)
-        large = len(body) > _LARGE_BYTES
-        opening = (exchange, body, self._limits, route.model, route.version)
-        call = await asyncio.to_thread(route.open, *opening) if large else route.open(*opening)
+        call = await _aside_if_large(len(body), self.open, exchange, route, body)
         if call.timeout_seconds is not None:
-            exchange.set_deadline(min(call.timeout_seconds, self._timeout_seconds))
-
-        if call.model in self._registry.entries:
-            exchange.model = call.model or ""
+            exchange.set_deadline(self.seconds_for(call))
         served = await self._registry.serving(call.model, call.version)
-        exchange.model, exchange.version = served.id, served.version
-        served.scheduler.check_room()
-        signature = served.signature
-        outputs = signature.select_outputs(call.outputs)
-        feeds = await asyncio.to_thread(call.decode, signature) if large else call.decode(signature)
+        feeds, outputs = await _aside_if_large(len(body), self.decode, exchange, call, served)
         results = await self.run(exchange, served, feeds, outputs)
-        if _size(results) > _LARGE_BYTES:
-            return await asyncio.to_thread(call.encode, served, results)
-        return call.encode(served, results)
+        return await _aside_if_large(_size(results), call.encode, served, results)
 
     async def run(
         self, exchange: Exchange, served: Served, feeds: Feeds, outputs: tuple[str, ...]
     ) -> Feeds:
         """Check converted feeds, queue them, and check the size of what they give."""
-        signature = served.signature
-        signature.check(feeds)
+        self.check(exchange, served, feeds)
+        results = await served.scheduler.run(feeds, outputs)
+        self.check_results(served, results)
+        return results
+
+    def admit(self, exchange: Exchange, route: Route) -> None:
+        """Refuse what can be refused without the body."""
+        self._access.require_user(exchange)
+        if route.model is not None and (entry := self._registry.entries.get(route.model)):
+            exchange.model = route.model
+            if entry.served is not None and route.version is None:
+                exchange.version = entry.served.version
+                entry.served.scheduler.check_room()
+
+    def open(self, exchange: Exchange, route: Route, body: bytes) -> Call:
+        call = route.open(exchange, body, self._limits, route.model, route.version)
+        if call.model in self._registry.entries:
+            exchange.model = call.model or ""
+        return call
+
+    def seconds_for(self, call: Call) -> float:
+        wanted = call.timeout_seconds
+        return self._timeout_seconds if wanted is None else min(wanted, self._timeout_seconds)
+
+    def loaded_for(self, call: Call) -> Served | None:
+        """The model, unless finding it might take a wait."""
+        try:
+            served = self._registry.entry(call.model).served
+        except ShapeserveError:
+            return None
+        return served if served and call.version in (None, served.version) else None
+
+    def decode(
+        self, exchange: Exchange, call: Call, served: Served
+    ) -> tuple[Feeds, tuple[str, ...]]:
+        exchange.model, exchange.version = served.id, served.version
+        served.scheduler.check_room()
+        outputs = served.signature.select_outputs(call.outputs)
+        return call.decode(served.signature), outputs
+
+    def check(self, exchange: Exchange, served: Served, feeds: Feeds) -> None:
+        served.signature.check(feeds)
         if (size := _size(feeds)) > SMALL_BYTES:
             exchange.hold(size)
-        results = await served.scheduler.run(feeds, outputs)
-        if _size(results) > self._limits.max_tensor_bytes:
+
+    def check_results(self, served: Served, results: Feeds) -> int:
+        """Returns their size in bytes."""
+        if (size := _size(results)) > self._limits.max_tensor_bytes:
             for name, result in results.items():
-                port = signature.outputs[name]
+                port = served.signature.outputs[name]
                 elements = _size({name: result}) // port.dtype.numpy.itemsize
                 self._limits.check_tensor(name, getattr(result, "shape", [elements]), port.dtype)
-        return results
+        return size
+
+
+def is_compressed(exchange: Exchange, body: bytes) -> bool:
+    # Raw tensors can start with any bytes; no other body starts as gzip does.
+    return b"content-encoding" in exchange.headers or (
+        body.startswith(GZIP_MAGIC) and b"inference-header-content-length" not in exchange.headers
+    )
 
 
 async def read_expanded(exchange: Exchange, limits: Limits) -> bytes:
     body = await exchange.read_body()
-    encoding = exchange.headers.get(b"content-encoding")
-    # Raw tensors can start with any bytes; no other body starts as gzip does.
-    if encoding is None and body.startswith(GZIP_MAGIC):
-        encoding = None if b"inference-header-content-length" in exchange.headers else b"gzip"
-    if encoding is None:
+    if not is_compressed(exchange, body):
         return body
-    body = await asyncio.to_thread(expand, body, encoding.decode("latin-1"), limits)
+    encoding = exchange.headers.get(b"content-encoding", b"gzip").decode("latin-1")
+    body = await asyncio.to_thread(expand, body, encoding, limits)
     exchange.hold(len(body))
     return body
+
+
+async def _aside_if_large(size: int, work: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+    return await asyncio.to_thread(work, *arguments) if size > LARGE_BYTES else work(*arguments)
 
 
 def _size(values: Feeds) -> int:

@@ -21,6 +21,7 @@ _QUERY_KEYS = ("model", "version", "outputs")
 
 class NativeCall:
     timeout_seconds: float | None = None
+    repeatable = True
 
     def __init__(
         self,

@@ -29,6 +29,7 @@ class PredictV1Request(BaseModel, use_attribute_docstrings=True):
 class PredictV1Call:
     outputs: list[str] | None = None
     timeout_seconds: float | None = None
+    repeatable = False
 
     def __init__(
         self,

@@ -13,6 +13,7 @@ import uvloop
 
 from shapeserve.api.app import App
 from shapeserve.api.connection import Connection
+from shapeserve.api.lane import Lane
 from shapeserve.cluster.children import STOP_SIGNALS
 from shapeserve.cluster.ports import BACKLOG, GrpcPort
 from shapeserve.errors import InvalidSettings
@@ -30,7 +31,7 @@ def configure(app: App, settings: Settings) -> uvicorn.Config:
         raise InvalidSettings("--tls-key needs --tls-cert")
     config = uvicorn.Config(
         app,
-        http=Connection.serving(app),
+        http=(Lane if settings.fast_lane else Connection).serving(app),
         ws="none",
         lifespan="on",
         interface="asgi3",

@@ -30,14 +30,14 @@ _TENSOR_KEY_SET = frozenset(_TENSOR_KEYS)
 def decode_inputs(inputs: Any, signature: Signature, limits: Limits) -> Feeds:
     """Read any form of the native API's `inputs`."""
     feeds = {}
-    for name, value in _by_name(inputs, signature).items():
+    for name, value in by_name(inputs, signature).items():
         port = signature.input(name)
         if value is not None or not port.optional:
             feeds[name] = decode_value(value, port, limits)
     return feeds
 
 
-def _by_name(inputs: Any, signature: Signature) -> Mapping[str, Any]:
+def by_name(inputs: Any, signature: Signature) -> Mapping[str, Any]:
     if type(inputs) is dict:
         if not signature.inputs.keys().isdisjoint(inputs) or not _is_bare(inputs, signature):
             return inputs
@@ -57,14 +57,14 @@ def _is_bare(inputs: dict[str, Any], signature: Signature) -> bool:
 
 
 def named_tensors(tensors: Iterable[Any]) -> dict[str, dict[str, Any]]:
-    by_name: dict[str, dict[str, Any]] = {}
+    named: dict[str, dict[str, Any]] = {}
     for position, tensor in enumerate(tensors):
         if type(tensor) is not dict or type(name := tensor.get("name")) is not str:
             raise InvalidRequest(f"inputs[{position}] must be an object with a 'name'")
-        if name in by_name:
+        if name in named:
             raise InvalidRequest(f"input {quote(name)} is given twice", tensor=name[:200])
-        by_name[name] = tensor
-    return by_name
+        named[name] = tensor
+    return named
 
 
 def decode_value(value: Any, port: Port, limits: Limits) -> Value:

@@ -7,6 +7,8 @@ import warnings
 import zipfile
 import zlib
 from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
 from numpy.lib import format as npy
@@ -44,17 +46,16 @@ def decode_numpy(body: bytes, signature: Signature, limits: Limits) -> Feeds:
 
 def read_npy(body: bytes, what: str = "the body") -> Array:
     """A view of the body, so a header cannot ask for more memory than was sent."""
-    stream = io.BytesIO(body)
     try:
-        major, _ = npy.read_magic(stream)
-        with warnings.catch_warnings(action="ignore"):
-            shape, fortran_order, dtype = _HEADER_READERS[min(major, 2)](stream)
+        width = 2 if body[6:7] == b"\x01" else 4  # of the header's length, by the format's version
+        start = 8 + width + int.from_bytes(body[8 : 8 + width], "little")
+        shape, fortran_order, dtype = _read_header(body[:start])
         if dtype.hasobject:
             raise ValueError("it holds pickled objects; save text with dtype=str")
-        size, sent = math.prod(shape) * dtype.itemsize, len(body) - stream.tell()
+        size, sent = math.prod(shape) * dtype.itemsize, len(body) - start
         if size != sent or min(shape, default=0) < 0:
             raise ValueError(f"shape {list(shape)} of {dtype} takes {size} bytes, got {sent}")
-        flat = np.frombuffer(body, dtype, offset=stream.tell())
+        flat = np.frombuffer(body, dtype, offset=start)
         if dtype.kind == "U" and (flat.view(f"{dtype.byteorder}u4") > 0x10FFFF).any():
             raise ValueError("its text is not Unicode")
         if dtype.kind == "b" and (flat.view(np.uint8) > 1).any():
@@ -62,6 +63,15 @@ def read_npy(body: bytes, what: str = "the body") -> Array:
         return flat.reshape(shape, order="F" if fortran_order else "C")
     except _BAD_HEADER as error:
         raise InvalidRequest(f"{what} is not a valid .npy array: {str(error)[:200]}") from error
+
+
+@lru_cache(maxsize=256)
+def _read_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    """Remembered, because numpy compiles it as Python. It refuses any over 10,000 bytes."""
+    stream = io.BytesIO(header)
+    major, _ = npy.read_magic(stream)
+    with warnings.catch_warnings(action="ignore"):
+        return _HEADER_READERS[min(major, 2)](stream)
 
 
 def read_npz(body: bytes, limits: Limits) -> dict[str, Array]:

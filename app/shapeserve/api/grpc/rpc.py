@@ -11,7 +11,6 @@ from grpc import StatusCode
 
 from shapeserve.api.app import App, failure_reply
 from shapeserve.api.exchange import ClientGone, Exchange, Reply
-from shapeserve.api.open_inference.shared_memory import request_state
 from shapeserve.errors import DeadlineExceeded, InvalidRequest
 
 Context: TypeAlias = "grpc.aio.ServicerContext[bytes, bytes]"
@@ -45,7 +44,6 @@ class Rpc:
             "method": "POST" if is_post else "GET",
             "path": path,
             "client": (address, 0),
-            "state": request_state(app.registry, app.services.access) or {},
             "headers": [
                 (key.encode(), value.encode())
                 for key, value in context.invocation_metadata() or ()

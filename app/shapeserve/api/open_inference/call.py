@@ -42,6 +42,10 @@ class InferCall:
     _wishes: Mapping[str, OutputParameters] = {}
     _destinations: Mapping[str, Region] = {}
 
+    @property
+    def repeatable(self) -> bool:
+        return not self._destinations  # a region may be gone by then, or not be the next caller's
+
     def _read_options(self, request: InferRequest) -> None:
         if parameters := request.parameters:
             if parameters.sequence_id:

@@ -9,25 +9,19 @@ from shapeserve.errors import Forbidden, InvalidRequest, quote
 from shapeserve.serving.registry import Registry
 from shapeserve.serving.shared_memory import Region, Regions
 
-_STATE_KEY = "shapeserve.shared_memory"
 
-
-def request_state(registry: Registry, access: Access) -> dict[str, Any] | None:
-    """ASGI's `state`, by which an inference request, which has no route, finds the regions."""
-    return (
-        {_STATE_KEY: (access, registry.team.regions)} if registry.settings.shared_memory else None
-    )
+def regions_for(registry: Registry, access: Access, exchange: Exchange) -> Regions:
+    if not registry.settings.shared_memory:
+        raise _turned_off()
+    access.require_admin(exchange)
+    return registry.team.regions
 
 
 def named_region(exchange: Exchange, tensor: str, parameters: TensorParameters) -> Region | None:
     name, size = parameters.shared_memory_region, parameters.shared_memory_byte_size
     if name is None and size is None:
         return None
-    if _STATE_KEY not in exchange.scope.get("state", ()):
-        raise _turned_off()
-    state: tuple[Access, Regions] = exchange.scope["state"][_STATE_KEY]
-    access, regions = state
-    access.require_admin(exchange)
+    regions = exchange.regions()
     if name is None or size is None:
         raise InvalidRequest(
             f"tensor {quote(tensor)}: 'shared_memory_region' and 'shared_memory_byte_size' "

@@ -1,9 +1,5 @@
 """Triton's shared memory routes."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from typing import Any
-
 from fastapi import APIRouter
 
 from shapeserve.api.open_inference import shared_memory
@@ -11,15 +7,7 @@ from shapeserve.api.open_inference.envelopes import RegisterRequest
 from shapeserve.api.open_inference.metadata import Document
 from shapeserve.api.routes.context import ADMIN, Current, Server, json_body, read_json
 
-
-@asynccontextmanager
-async def _offering_regions(app: Any) -> AsyncIterator[Any]:
-    yield shared_memory.request_state(app.services.registry, app.services.access)
-
-
-router = APIRouter(
-    prefix="/v2", tags=["Open Inference"], dependencies=ADMIN, lifespan=_offering_regions
-)
+router = APIRouter(prefix="/v2", tags=["Open Inference"], dependencies=ADMIN)
 
 
 @router.get("/systemsharedmemory/status")

@@ -1,0 +1,72 @@
+"""Requests that differ from an earlier one only in their numbers, as most of a client's do.
+
+What the full way decided about the first holds for them too: the envelope, the model, the
+shapes and their checks. Each one's numbers are still read, checked and run.
+"""
+
+import weakref
+from collections.abc import Hashable
+
+from shapeserve.api.exchange import Headers, Reply
+from shapeserve.api.inference import Call, Inference
+from shapeserve.serving.served import Served
+from shapeserve.tensors.signature import Feeds
+from shapeserve.wire.templates import NOT_PUNCTUATION, ReplyTemplate, RequestTemplate
+
+_MAX_PUNCTUATIONS = 256
+_MAX_EACH = 4  # names and ids that differ only in digits share their punctuation
+
+
+class Precedent:
+    def __init__(
+        self, request: RequestTemplate, call: Call, served: Served, seconds: float
+    ) -> None:
+        self.request, self.call, self.seconds = request, call, seconds
+        self.served = weakref.ref(served)  # a replaced model must be freed
+        self.outputs = served.signature.select_outputs(call.outputs)
+        self._reply: ReplyTemplate | None = None
+        self._headers: Headers | None = None
+
+    def encode(self, served: Served, results: Feeds) -> Reply:
+        if self._reply is not None and (body := self._reply.write(results)) is not None:
+            return Reply(body, self._headers or [])
+        reply = self.call.encode(served, results)
+        if self._headers is None:
+            self._headers = reply.headers
+            if reply.headers == [(b"content-type", b"application/json")]:
+                self._reply = ReplyTemplate.learn(reply.body, results)
+        return reply
+
+
+class Precedents:
+    """One worker's. `context` is all that decides a body's meaning, besides the body."""
+
+    def __init__(self, inference: Inference) -> None:
+        self._inference = inference
+        self._known: dict[Hashable, list[Precedent | None]] = {}
+
+    def recall(self, context: Hashable, body: bytes) -> tuple[Precedent, Served, Feeds] | None:
+        for precedent in self._known.get((context, body.translate(None, NOT_PUNCTUATION)), ()):
+            if precedent is not None and (feeds := precedent.request.read(body)) is not None:
+                served = precedent.served()
+                if served is not None and served is self._inference.loaded_for(precedent.call):
+                    return precedent, served, feeds
+        return None
+
+    def learn(
+        self, context: Hashable, body: bytes, call: Call, served: Served, feeds: Feeds
+    ) -> None:
+        """From a request that passed every check. Only the second of its kind is worth it."""
+        if not call.repeatable:
+            return
+        key = context, body.translate(None, NOT_PUNCTUATION)
+        if (precedents := self._known.get(key)) is None:
+            if len(self._known) >= _MAX_PUNCTUATIONS:
+                self._known.clear()
+            self._known[key] = []
+            return
+        precedents[:] = [kept for kept in precedents if kept is None or kept.served()]
+        if len(precedents) < _MAX_EACH:
+            template = RequestTemplate.learn(body, served.signature, feeds)
+            seconds = self._inference.seconds_for(call)
+            precedents.append(Precedent(template, call, served, seconds) if template else None)

@@ -1,0 +1,289 @@
+"""HTTP as clients really speak it. The suite runs with the fast lane, and again without."""
+
+import gzip
+import json
+import signal
+import socket
+import ssl
+import time
+from contextlib import contextmanager
+from http.client import HTTPResponse
+
+import numpy as np
+import pytest
+import trustme
+
+from tests.support.graphs import FOREVER, SLOW, graph, scale
+from tests.support.server import Server, eventually, folder_of, output
+
+GROW = graph("(int64[N] x) => (float[] y) { y = ConstantOfShape(x) }")
+LIVE = b"GET /health/live HTTP/1.1\r\n\r\n"
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder = folder_of(tmp_path_factory.mktemp("connections"), m=scale(2), slow=SLOW, grow=GROW)
+    with Server(folder, "--read-timeout-seconds", 2) as server:
+        yield server
+
+
+def post(document, *headers, model="m", version="1.1"):
+    body = document if isinstance(document, bytes) else json.dumps(document).encode()
+    lines = [f"POST /models/{model}/predict HTTP/{version}", f"Content-Length: {len(body)}"]
+    return "\r\n".join([*lines, *headers, "", ""]).encode() + body
+
+
+def double(number, *headers, **options):
+    return post({"inputs": [[number]]}, *headers, **options)
+
+
+class Wire:
+    """One connection, whose replies are read by the standard library."""
+
+    def __init__(self, connection):
+        self.send = connection.sendall
+        self.stream = connection.makefile("rb")
+
+    def makefile(self, mode):
+        return self
+
+    def __getattr__(self, name):
+        return (lambda: None) if name == "close" else getattr(self.stream, name)
+
+    def reply(self):
+        response = HTTPResponse(self)
+        response.begin()
+        self.headers = dict(response.getheaders())
+        return response.status, json.loads(response.read())
+
+    def number(self):
+        status, document = self.reply()
+        assert status == 200, document
+        return document["outputs"]["y"]["data"][0][0]
+
+
+@contextmanager
+def connect(server, tls=None):
+    connection = socket.create_connection(("127.0.0.1", server.port), timeout=60)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if tls:
+        connection = tls.wrap_socket(connection, server_hostname="127.0.0.1")
+    wire = Wire(connection)
+    with connection, wire.stream:
+        yield wire
+
+
+def test_pipelined_requests_of_every_kind_are_answered_in_order(server):
+    slow = post({"inputs": {"steps": 20_000}}, model="slow")
+    with connect(server) as wire:
+        wire.send(slow + double(1) + LIVE + post(b"{") + double(2) + double(3))
+
+        assert wire.reply()[1]["outputs"]["total"]["data"] == 20_000
+        assert wire.number() == 2
+        assert wire.reply() == (200, {"live": True})
+        assert wire.reply()[0] == 400
+        assert [wire.number(), wire.number()] == [4, 6]
+        wire.send(post(b"{") * 3 + double(4))
+        assert [wire.reply()[0] for _ in range(4)] == [400, 400, 400, 200]
+
+
+def test_a_request_may_arrive_a_byte_at_a_time(server):
+    with connect(server) as wire:
+        for number in range(3):
+            for byte in double(number):
+                wire.send(bytes([byte]))
+            assert wire.number() == 2 * number
+
+
+def test_a_body_that_pauses_is_answered(server):
+    request = post(b'{"inputs": [[4]]}'.ljust(200_000))
+    with connect(server) as wire:
+        wire.send(request[:-100_000])
+        time.sleep(0.7)  # past a quarter of the read timeout, when the lane gives it up
+        wire.send(request[-100_000:] + double(5))
+
+        assert [wire.number(), wire.number()] == [8, 10]
+
+
+def test_chunks_trailers_and_unannounced_gzip_mix_with_plain_requests(server):
+    chunked = (
+        b"POST /models/m/predict HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n"
+        b'5\r\n{"inp\r\nc\r\nuts": [[3]]}\r\n0\r\nX-Request-Id: trailer\r\n\r\n'
+    )
+    with connect(server) as wire:
+        for request in (chunked, double(3), post(gzip.compress(b'{"inputs": [[3]]}')), double(3)):
+            wire.send(request)
+            assert wire.number() == 6
+
+
+def test_a_client_that_expects_to_be_told_to_continue_is(server):
+    head, body = double(4, "Expect: 100-continue").split(b"\r\n\r\n")
+    with connect(server) as wire:
+        wire.send(head + b"\r\n\r\n")
+        assert wire.readline() + wire.readline() == b"HTTP/1.1 100 Continue\r\n\r\n"
+        wire.send(body)
+
+        assert wire.number() == 8
+
+
+@pytest.mark.parametrize("sent", [double(1, "Connection: close"), double(1, version="1.0")])
+def test_a_connection_closes_when_its_client_says_so(server, sent):
+    with connect(server) as wire:
+        wire.send(sent)
+
+        assert (wire.number(), wire.headers["connection"], wire.read(1)) == (2, "close", b"")
+
+
+def test_each_reply_has_a_date_and_its_own_request_id(server):
+    with connect(server) as wire:
+        ids = []
+        for header in ["X-Other: a"] * 4 + ["X-Request-ID:  mine \t"]:
+            wire.send(double(1, header))
+            wire.reply()
+            ids.append(wire.headers["x-request-id"])
+
+    assert wire.headers.keys() == {"date", "content-type", "content-length", "x-request-id"}
+    assert (len(set(ids)), ids[-1]) == (5, "mine")
+
+
+def test_an_idle_connection_outlasts_the_read_timeout(server):
+    with connect(server) as wire:
+        wire.send(double(1))
+        wire.reply()
+        time.sleep(3)
+        wire.send(double(2))
+
+        assert wire.number() == 4
+
+
+def test_a_slow_reader_gets_whole_replies_and_holds_nobody_up(server):
+    with connect(server) as wire:
+        wire.send(post({"inputs": [2_000_000]}, model="grow"))
+        wire.peek(1)
+        wire.send(double(1))
+
+        assert output(server.predict("m", [[1]])) == 2
+        assert wire.reply()[1]["outputs"]["y"]["data"] == [0] * 2_000_000
+        assert wire.number() == 2
+
+
+def test_a_client_that_never_reads_is_dropped(server):
+    def is_dropped():
+        try:
+            wire.send(b"\r\n")  # which HTTP allows between requests
+        except ConnectionError:
+            return True
+
+    with connect(server) as wire:
+        wire.send(post({"inputs": [8_000_000]}, model="grow"))
+        wire.peek(1)
+
+        eventually(is_dropped)
+
+
+def test_leaving_mid_body_or_mid_run_is_counted_and_frees_the_model(server):
+    before = server.metric("requests_total", outcome="abandoned")
+    runs = server.metric("batch_size_count", model="slow")
+    with connect(server) as running, connect(server) as sending:
+        running.send(post(FOREVER, model="slow"))
+        sending.send(double(1)[:-3])
+        eventually(lambda: server.metric("batch_size_count", model="slow") > runs)
+
+    eventually(lambda: server.metric("requests_total", outcome="abandoned") == before + 2)
+    assert output(server.predict("slow", {"steps": 2}), "total") == 2
+
+
+def test_keys_are_checked_on_each_request_over_tls(serve, tmp_path):
+    authority, tls = trustme.CA(), ssl.create_default_context()
+    authority.configure_trust(tls)
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "pem")
+    flags = "--tls-cert", tmp_path / "pem", "--api-key", "right"
+    server = serve(folder_of(tmp_path, m=scale(2)), *flags, verify=tls)
+
+    with connect(server, tls) as wire:
+        statuses = []
+        for key in ("right", "right", "right", "wrong", "", "right"):
+            wire.send(double(1, f"Authorization: Bearer {key}"))
+            statuses.append(wire.reply()[0])
+
+    assert statuses == [200, 200, 200, 401, 401, 200]
+
+
+def test_a_drain_closes_idle_connections_and_finishes_arriving_requests(serve, tmp_path):
+    server = serve(folder_of(tmp_path, m=scale(2)))
+    with connect(server) as idle, connect(server) as arriving:
+        arriving.send(double(4)[:-3])
+        for _ in range(2):  # the second is read after whatever was sent before the first
+            idle.send(double(1))
+            idle.reply()
+        server.process.send_signal(signal.SIGTERM)
+
+        assert idle.read(1) == b""
+        arriving.send(double(4)[-3:])
+        assert (arriving.number(), arriving.headers["connection"]) == (8, "close")
+    assert server.process.wait(30) == 0
+
+
+def test_a_repeated_request_follows_each_change_to_its_model(serve, tmp_path):
+    server = serve(folder_of(tmp_path, m=scale(2)))
+
+    def repeated():
+        replies = [server.post("/predict", json={"inputs": [[1, 2]]}) for _ in range(5)]
+        [text] = {reply.text for reply in replies}
+        return json.loads(text)
+
+    assert repeated()["outputs"]["y"]["data"] == [[2, 4]]
+    server.upload("m", scale(3))
+    assert (repeated()["version"], repeated()["outputs"]["y"]["data"]) == ("2", [[3, 6]])
+    server.resize("m", {"x": [1, 3]})
+    assert repeated()["code"] == "shape_mismatch"
+    server.delete("/models/m/resize")
+    assert "outputs" in repeated()
+    server.upload("other", scale(1))
+    assert "say which 'model'" in repeated()["error"]
+    assert server.metric("requests_total", model="m", outcome="ok") == 20
+
+
+@pytest.mark.parametrize(
+    ("model", "good", "odd", "answer"),
+    [
+        ("float", "[1.5, 2]", "[1e300, 2]", "invalid_value"),
+        ("float", "[1.5, 2]", "[1.5, 2e]", "invalid_request"),
+        ("float", "[[1], [2]]", "[[1], []]", "shape_mismatch"),
+        ("float16", "[1, 2]", "[1, 70000]", "invalid_value"),
+        ("uint8", "[1, 2]", "[1, 300]", "invalid_value"),
+        ("int64", "[1, 2]", "[1, 2.5]", "invalid_value"),
+        ("int64", "[1, 2]", "[1, 9007199254740993]", [1, 9007199254740993]),
+        (
+            "float",
+            '{"shape": [1, 2], "data": [1, 2]}',
+            '{"shape": [2, 1], "data": [1, 2]}',
+            [[1], [2]],
+        ),
+        (
+            "float",
+            '{"dtype": "int8", "data": [1]}',
+            '{"dtype": "int8", "data": [300]}',
+            "invalid_value",
+        ),
+    ],
+)
+def test_a_request_that_resembles_earlier_ones_is_judged_by_itself(zoo, model, good, odd, answer):
+    def send(inputs):
+        return zoo.post(f"/models/{model}/predict", content=f'{{"inputs": {inputs}}}').json()
+
+    assert all("outputs" in send(good) for _ in range(4))
+
+    reply = send(odd)
+
+    assert (reply.get("code") or reply["outputs"]["y"]["data"]) == answer
+
+
+def test_a_repeated_request_may_give_another_shape_or_nan(serve, tmp_path):
+    root = graph("(float[N] x) => (float[N] y) { y = Sqrt(x) }")
+    server = serve(folder_of(tmp_path, grow=GROW, root=root))
+
+    for size in (2, 2, 2, 2, 3, 0, 2):
+        assert output(server.predict("grow", [size])).shape == (size,)
+    roots = [output(server.predict("root", [x])) for x in (4, 4, 4, 4, -1, 9)]
+    np.testing.assert_array_equal(np.ravel(roots), [2, 2, 2, 2, np.nan, 3])
