@@ -25,7 +25,7 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self.in_head = False
+        self.in_message = False
         self._header_bytes = -1
         self._progress: object = None
         self._progress_at = 0.0
@@ -36,8 +36,7 @@ class Connection(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        if self.timeout_keep_alive_task is not None:
-            self._unset_keepalive_if_required()
+        self._unset_keepalive_if_required()
         try:
             self.parser.feed_data(data)
         except httptools.HttpParserUpgrade as upgrade:
@@ -45,7 +44,7 @@ class Connection(HttpToolsProtocol):
         except httptools.HttpParserError:
             self._refuse(InvalidRequest("the request is not valid HTTP/1.1"))
         else:
-            if not self.in_head:
+            if self.cycle is not None and self.cycle.scope is self.scope:
                 self._header_bytes = -1
             else:
                 # The first piece is not counted: it may be mostly the previous request's body.
@@ -54,15 +53,15 @@ class Connection(HttpToolsProtocol):
                     self._refuse(TooLarge(f"the headers are over {MAX_HEADER_BYTES} bytes"))
 
     def on_message_begin(self) -> None:
-        self.in_head = True
+        self.in_message = True
         super().on_message_begin()
 
     def on_headers_complete(self) -> None:
-        self.in_head = False
         if not self.parser.should_upgrade():
             super().on_headers_complete()
 
     def on_message_complete(self) -> None:
+        self.in_message = False
         if not self.parser.should_upgrade():
             super().on_message_complete()
 

@@ -1,50 +1,69 @@
-"""Which request heads the fast lane takes. A client repeats its heads, so each is read once."""
+"""Which request heads the fast lane takes. A client repeats its heads, so each is parsed once."""
 
-from collections.abc import Hashable
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
+
+import httptools
 
 from shapeserve.api.exchange import SMALL_BYTES
 from shapeserve.api.inference import LARGE_BYTES, Route
 from shapeserve.api.routes import predict
 
-_MAX_BYTES = 8 << 10
+END_OF_HEAD = b"\r\n\r\n"
+MAX_HEAD_BYTES = 8 << 10
+
 _UNUSUAL = frozenset((b"transfer-encoding", b"content-encoding", b"expect", b"upgrade"))
-_MEANINGFUL = (b"accept", b"content-type")  # the headers that protocols read start so
+_MEANINGFUL = (b"accept", b"authorization", b"content-type")  # the starts of such headers' names
 
 
-class Head(NamedTuple):
+class Head:
+    """Filled in by the parser's callbacks."""
+
     route: Route
     scope: dict[str, Any]  # the part of an ASGI scope that the head decides
-    headers: dict[bytes, bytes]
-    size: int
-    context: Hashable  # what the body's meaning depends on; None if it cannot have a precedent
+    size = 0
+    keep_alive = is_plain = False
+    context: bytes | None = None  # all that a short JSON body's answer depends on, besides itself
+
+    def __init__(self, text: bytes) -> None:
+        self.text, self.url = text, b""
+        self.headers: dict[bytes, bytes] = {}
+        self._parser = httptools.HttpRequestParser(self)
+        try:
+            self._parser.feed_data(text + END_OF_HEAD)
+        finally:
+            del self._parser
+
+    def on_url(self, url: bytes) -> None:
+        self.url += url
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self.headers[name.lower()] = value.rstrip(b" \t")
+
+    def on_headers_complete(self) -> None:
+        self.keep_alive = self._parser.should_keep_alive()
+        self.is_plain = self._parser.get_http_version() == "1.1"
 
 
-class Unusual(Exception):
-    """The request is for uvicorn. Raised and not returned, so that it is not remembered."""
-
-
-@lru_cache(maxsize=512)
-def usual_head(url: bytes, *lines: bytes) -> Head:
-    """`lines` are a POST's header names and values in turn."""
-    raw_path, _, query = url.partition(b"?")
-    if b"#" in url or b"%" in raw_path or not url.isascii():
-        raise Unusual
-    if sum(map(len, lines), len(url)) > _MAX_BYTES:
-        raise Unusual
-    if (route := predict.match(path := raw_path.decode())) is None:
-        raise Unusual
-    pairs = zip(lines[::2], lines[1::2], strict=True)
-    headers = {name.lower(): value.rstrip(b" \t") for name, value in pairs}
-    size = headers.get(b"content-length", b"0")
-    if len(size) > 20 or int(size) > LARGE_BYTES or not _UNUSUAL.isdisjoint(headers):
-        raise Unusual
-    context = None
-    if int(size) <= SMALL_BYTES and b"inference-header-content-length" not in headers:
-        meaningful = [
-            b"%s:%s" % line for line in headers.items() if line[0].startswith(_MEANINGFUL)
+@lru_cache(maxsize=1024)
+def usual_head(text: bytes) -> Head | None:
+    """None leaves the request to uvicorn."""
+    try:
+        head = Head(text)
+        head.size = int(head.headers[b"content-length"])
+    except (httptools.HttpParserError, httptools.HttpParserUpgrade, KeyError, ValueError):
+        return None
+    if not (head.is_plain and 0 < head.size <= LARGE_BYTES and _UNUSUAL.isdisjoint(head.headers)):
+        return None
+    path, _, query = head.url.partition(b"?")
+    if b"#" in head.url or b"%" in path or not head.url.isascii():
+        return None
+    if (route := predict.match(path.decode())) is None:
+        return None
+    head.route, head.scope = route, {"method": "POST", "path": path.decode(), "query_string": query}
+    if head.size <= SMALL_BYTES and b"inference-header-content-length" not in head.headers:
+        lines = [
+            b"%b:%b" % line for line in head.headers.items() if line[0].startswith(_MEANINGFUL)
         ]
-        context = b"\n".join([url, *meaningful])
-    scope = {"method": "POST", "path": path, "query_string": query}
-    return Head(route, scope, headers, int(size), context)
+        head.context = b"\n".join([head.url, *lines])
+    return head

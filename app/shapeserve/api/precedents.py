@@ -1,13 +1,12 @@
 """Requests that differ from an earlier one only in their numbers, as most of a client's do.
 
-What the full way decided about the first holds for them too: the envelope, the model, the
-shapes and their checks. Each one's numbers are still read, checked and run.
+What the full way decided about the first holds for them too: the key, the envelope, the model,
+the shapes and their checks. Each one's numbers are still read, checked and run.
 """
 
 import weakref
-from collections.abc import Hashable
 
-from shapeserve.api.exchange import Headers, Reply
+from shapeserve.api.exchange import JSON, Reply
 from shapeserve.api.inference import Call, Inference
 from shapeserve.serving.served import Served
 from shapeserve.tensors.signature import Feeds
@@ -24,28 +23,23 @@ class Precedent:
         self.request, self.call, self.seconds = request, call, seconds
         self.served = weakref.ref(served)  # a replaced model must be freed
         self.outputs = served.signature.select_outputs(call.outputs)
-        self._reply: ReplyTemplate | None = None
-        self._headers: Headers | None = None
+        self.reply: ReplyTemplate | None = None
+        self._has_replied = False
 
-    def encode(self, served: Served, results: Feeds) -> Reply:
-        if self._reply is not None and (body := self._reply.write(results)) is not None:
-            return Reply(body, self._headers or [])
-        reply = self.call.encode(served, results)
-        if self._headers is None:
-            self._headers = reply.headers
-            if reply.headers == [(b"content-type", b"application/json")]:
-                self._reply = ReplyTemplate.learn(reply.body, results)
-        return reply
+    def learn_reply(self, reply: Reply, results: Feeds) -> None:
+        if not self._has_replied and reply.headers == [(b"content-type", JSON)]:
+            self.reply = ReplyTemplate.learn(reply.body, results)
+        self._has_replied = True
 
 
 class Precedents:
-    """One worker's. `context` is all that decides a body's meaning, besides the body."""
+    """One worker's. `context` is all that decides an answer, besides the body."""
 
     def __init__(self, inference: Inference) -> None:
         self._inference = inference
-        self._known: dict[Hashable, list[Precedent | None]] = {}
+        self._known: dict[tuple[bytes, bytes], list[Precedent | None]] = {}
 
-    def recall(self, context: Hashable, body: bytes) -> tuple[Precedent, Served, Feeds] | None:
+    def recall(self, context: bytes, body: bytes) -> tuple[Precedent, Served, Feeds] | None:
         for precedent in self._known.get((context, body.translate(None, NOT_PUNCTUATION)), ()):
             if precedent is not None and (feeds := precedent.request.read(body)) is not None:
                 served = precedent.served()
@@ -53,9 +47,7 @@ class Precedents:
                     return precedent, served, feeds
         return None
 
-    def learn(
-        self, context: Hashable, body: bytes, call: Call, served: Served, feeds: Feeds
-    ) -> None:
+    def learn(self, context: bytes, body: bytes, call: Call, served: Served, feeds: Feeds) -> None:
         """From a request that passed every check. Only the second of its kind is worth it."""
         if not call.repeatable:
             return

@@ -20,6 +20,7 @@ class Reporter:
         self._metrics = metrics
         self._log_all = settings.access_log
         self._tracing = Tracing() if settings.otel else None
+        self._only_counts = not (settings.access_log or settings.otel)
         self._second = self._logged = 0
 
     @contextmanager
@@ -35,6 +36,8 @@ class Reporter:
         if exchange.is_inference:
             meter = self._metrics.meter(exchange.model, exchange.version)
             meter.answered(exchange.outcome, seconds)
+            if exchange.outcome == "ok" and self._only_counts:
+                return
         is_change = not exchange.is_inference and exchange.scope["method"] not in ("GET", "HEAD")
         if self._log_all or (is_change if exchange.outcome == "ok" else self._may_log_failure()):
             self._log(exchange, seconds)

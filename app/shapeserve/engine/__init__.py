@@ -106,12 +106,17 @@ class Engine:
         self.outputs = _declared(self._session.get_outputs())
         self._narrow_inputs = _narrow(self.inputs + self.overridable)
         self._narrow_outputs = _narrow(self.outputs)
+        self._is_plain = device.is_cpu and not (self._narrow_inputs or self._narrow_outputs)
 
     def run(
         self, feeds: Feeds, outputs: Sequence[str], control: RunControl | None = None
     ) -> list[Value]:
         options = control.options if control else None
         try:
+            if self._is_plain:
+                # The public method first repeats the signature's checks, which takes as long as
+                # a small model does.
+                return self._session._sess.run(outputs, feeds, options)  # type: ignore[no-any-return]
             with self._exclusive:
                 if self._narrow_inputs or self._narrow_outputs:
                     return self._run_narrow(feeds, outputs, options)

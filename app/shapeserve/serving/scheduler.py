@@ -51,6 +51,7 @@ class _Run(NamedTuple):
     kind: _Kind
     wide: bool
     inline: bool
+    clock: Callable[[], float]
 
 
 class Scheduler:
@@ -166,8 +167,10 @@ class Scheduler:
         wide = wide and kind.wide_pays(rows)
         unshared = self._activity.has_loop_to_itself(self, now) and self._loaded.instances == 1
         seconds = kind.seconds(rows, wide) if self._may_inline else None
-        allowed = _UNSHARED_LOOP_SECONDS if unshared else _HOP_SECONDS
-        return _Run(jobs, rows, kind, wide, seconds is not None and seconds < allowed)
+        if seconds is not None and seconds < _HOP_SECONDS:  # too short to be worth a system call
+            return _Run(jobs, rows, kind, wide, True, time.perf_counter)
+        inline = unshared and seconds is not None and seconds < _UNSHARED_LOOP_SECONDS
+        return _Run(jobs, rows, kind, wide, inline, self._clock)
 
     def _oldest_that_fit(self, first: Job, kind: _Kind, wide: bool) -> tuple[list[Job], int]:
         alike = [job for job in self._waiting if job.kind == first.kind]
@@ -189,9 +192,9 @@ class Scheduler:
     def _execute(self, run: _Run, control: RunControl | None) -> tuple[list[Outcome], float]:
         program = (run.wide and self._loaded.wide) or self._loaded.program
         self._activity.run_starts()
-        started = self._clock()
+        started = run.clock()
         outcomes = self._batcher.execute(program, run.jobs, control)
-        seconds = self._clock() - started
+        seconds = run.clock() - started
         self._activity.run_ends()
         for outcome in outcomes:
             if isinstance(outcome, Exception):

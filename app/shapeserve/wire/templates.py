@@ -25,6 +25,7 @@ NOT_PUNCTUATION = b"0123456789+-.eE \t\r\n"
 _NUMBER_LIST = re.compile(rb"\s*:\s*(\[[\s\d+\-.eE,\[\]]*\])[\s,{}\]]*")
 _DATA = b'"data":['
 _N = ord("n")  # of "null", which is what orjson writes for NaN and the infinities
+_NUMBERS = {"d": np.dtype(np.float64), "i": np.dtype(np.int64)}
 _QUOTE = b'"'
 _NUMPY = orjson.OPT_SERIALIZE_NUMPY
 _DECLINED = (ValueError, TypeError, RuntimeError, AttributeError, ArithmeticError, ShapeserveError)
@@ -92,7 +93,7 @@ class RequestTemplate:
                 text = pieces[piece]
                 pieces[piece] = text[:start] + text[end:]
                 numbers = self._parser.parse(text[start:end]).as_buffer(of_type=code)  # type: ignore[union-attr]
-                array = np.frombuffer(numbers, "d" if code == "d" else np.int64).reshape(shape)
+                array = np.ndarray(shape, _NUMBERS[code], numbers)  # refuses too few
                 if dtype is FLOAT32:
                     feeds[name] = self._refusing_overflow.run(array.astype, dtype.numpy)
                 else:
