@@ -22,7 +22,7 @@ def print_banner(registry: Registry, url: str, grpc_address: str | None) -> None
         log.info("ready" if registry.is_ready else "not ready", extra={"fields": fields})
         return
     entries = list(registry.entries.values())
-    lines = [f"Shapeserve is at {url} (API docs: {url}/docs)"]
+    lines = [f"Shapeserve is at {url} (console: {url}/ui, API docs: {url}/docs)"]
     lines += [f"Its gRPC service is at {grpc_address}", ""] if grpc_address else [""]
     for entry in entries:
         lines += [*_describe(entry), ""]

@@ -1,6 +1,7 @@
 """The routes that FastAPI dispatches and documents."""
 
 from shapeserve.api.routes import (
+    console,
     docs,
     health,
     invoke,
@@ -18,4 +19,4 @@ from shapeserve.api.routes import (
 _NATIVE = (predict, invoke, models, shapes, weights, training, health)
 _OTHER_PROTOCOLS = (metadata, repository, shared_memory, models_v1)
 
-ROUTERS = [module.router for module in (*_NATIVE, *_OTHER_PROTOCOLS, docs)]
+ROUTERS = [module.router for module in (*_NATIVE, *_OTHER_PROTOCOLS, docs, console)]

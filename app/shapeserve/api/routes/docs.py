@@ -11,13 +11,11 @@ from fastapi.responses import FileResponse, HTMLResponse, RedirectResponse
 from shapeserve import __version__
 from shapeserve.api.examples import example_inputs, request_schema
 from shapeserve.api.exchange import json_reply
-from shapeserve.api.routes import console
 from shapeserve.api.routes.context import USER, Server, respond
 from shapeserve.errors import NotFound
 from shapeserve.serving.served import Served
 
 router = APIRouter(include_in_schema=False)
-router.include_router(console.router)
 
 _ASSETS = ("swagger-ui.css", "swagger-ui-bundle.js")
 
