@@ -23,6 +23,7 @@ def _no_ray(monkeypatch):
         ({"ray": ""}, "is not the HOST:PORT"),
         ({"ray": "ray://127.0.0.1:10001"}, "run this on one of its nodes"),
         ({"workers": 2}, "--workers does not work on Ray: .* use --replicas"),
+        ({"lone_threads": 2}, "--lone-threads does not work on Ray"),
         ({"grpc_port": 0}, "--grpc-port does not work on Ray"),
         ({"tls_cert": "a.pem"}, "--tls-cert does not work on Ray"),
         ({"shared_memory": True}, "--shared-memory does not work on Ray"),
@@ -67,7 +68,7 @@ def test_the_builder_explains_its_args(args, message):
     ("flags", "cpus", "gpus"),
     [
         ({}, 1, 0),
-        ({"threads": 4}, 4, 0),
+        ({"threads": 4, "device": "CPU"}, 4, 0),
         ({"device": "cuda", "replica_cpus": 0.5}, 0.5, 1),
         ({"device": "webgpu"}, 1, 1),
         ({"device": "cuda:0", "replica_gpus": 0.25}, 1, 0.25),

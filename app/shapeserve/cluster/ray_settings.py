@@ -14,6 +14,7 @@ from shapeserve.serving.settings import Count, Seconds, Settings
 _TLS = "Ray's proxy owns the port; end TLS in front of it"
 _UNFIT = {
     "workers": "a replica is one process; use --replicas",
+    "lone_threads": "a replica keeps to the CPUs reserved for it; use --threads",
     "grpc_port": "Ray's proxy passes only HTTP to the replicas",
     "tls_cert": _TLS,
     "tls_key": _TLS,
@@ -77,10 +78,11 @@ class RaySettings(BaseSettings):
         return self.replica_cpus or settings.threads or 1
 
     def gpus(self, settings: Settings) -> float:
-        if settings.device == "cpu":
+        # Not `Device.named`, which wants the device's software: the head may have none.
+        kind, _, number = settings.device.lower().partition(":")
+        if kind == "cpu":
             return self.replica_gpus or 0
         gpus = 1 if self.replica_gpus is None else self.replica_gpus
-        kind, _, number = settings.device.partition(":")
         if kind == "cuda" and (int(number) if number.isdecimal() else 0) >= math.ceil(gpus):
             raise InvalidSettings(
                 f"--device {settings.device} is not among a replica's {gpus:g} GPUs "

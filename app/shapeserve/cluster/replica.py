@@ -15,9 +15,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from shapeserve.api.app import App
 from shapeserve.cluster.tally import REPORT_SECONDS, ReplicaMetrics
+from shapeserve.engine import check_device
+from shapeserve.engine.devices import Device
 from shapeserve.errors import InvalidSettings
 from shapeserve.host import tune_allocator
-from shapeserve.runtime.context import Context
 from shapeserve.serving.roll import Roll
 from shapeserve.serving.settings import Settings
 from shapeserve.serving.store import KEY_FILE, Store
@@ -47,7 +48,8 @@ class Replica:
         # Whoever owns the proxy decides who reaches it, so admin routes always need a key.
         settings = Settings(**values, host="0.0.0.0")
         start_logging(settings.log_level, settings.log_format)
-        Context(settings.threads, settings.device)
+        if not (device := Device.named(settings.device)).is_cpu:
+            check_device(device)
         tune_allocator()
         store = Store(settings.state_folder, stand_in=False)
         if identity != (store.identity() if store.persistent else None):
