@@ -1,10 +1,11 @@
 """Replicas on a real Ray cluster of several nodes."""
 
+import json
 import os
-import re
+import socket
 import subprocess
 import sys
-from contextlib import chdir
+from contextlib import ExitStack, chdir
 from pathlib import Path
 
 import httpx
@@ -12,7 +13,7 @@ import numpy as np
 import pytest
 
 from tests.support.crowd import together, traffic
-from tests.support.graphs import dense, floats, graph, oracle, scale
+from tests.support.graphs import FOREVER, SLOW, dense, floats, graph, oracle, scale
 from tests.support.manifests import bearer, manifest, rooted, variables
 from tests.support.ray_cluster import free_port, ray_cluster
 from tests.support.server import SHAPESERVE, Server, eventually, folder_of, output, refusal
@@ -22,14 +23,12 @@ PATIENCE = 300  # Ray starts many processes, each of which imports Ray
 NODE = {"num_cpus": 1, "num_gpus": 1}  # Ray takes a node's word for its GPUs
 API_KEY = "key-on-the-command-line"
 WIDE = dense(8, 3)
-# Far slower than Ray's proxy, so that requests queue at the replicas.
-LABORIOUS = graph(
-    f"""(float[N, 1] x) => (float[N, 1] y) <int64[1] axes = {{1}}> {{
-        h0 = Mul(x, spread)
-        {" ".join(f"h{n + 1} = Sin(h{n})" for n in range(100))}
-        y = ReduceMean(h100, axes)
+# Slow enough for requests to queue, and bound by reading its weights, so that batching pays.
+DEEP = graph(
+    f"""(float[N, 1024] h0) => (float[N, 1024] h40) {{
+        {" ".join(f"h{n + 1} = MatMul(h{n}, w)" for n in range(40))}
     }}""",
-    spread=np.linspace(0, 1, 100_000, dtype=np.float32),
+    w=floats(1024, 1024) / 32,
 )
 
 
@@ -83,7 +82,7 @@ def cluster():
 @pytest.fixture(scope="class")
 def server(cluster, tmp_path_factory):
     models = {"wide": WIDE, "counted": scale(1), "steady": scale(7)}
-    folder = folder_of(tmp_path_factory.mktemp("models"), **models)
+    folder = folder_of(tmp_path_factory.mktemp("models"), slow=SLOW, deep=DEEP, **models)
     # Polling is all but off, so nothing here passes by the luck of a poll.
     flags = ("--replicas=3", f"--api-key={API_KEY}", "--poll-seconds=3600")
     with on_ray(cluster, folder, *flags) as server:
@@ -134,18 +133,33 @@ class TestThreeReplicas:
         for reply in from_replicas(3, lambda: server.predict("changed", [[1]])):
             refusal(reply, 400, "shape_mismatch")
 
-    def test_replicas_batch_more_requests_than_rays_default_would_let_in(self, server):
-        assert server.upload("laborious", LABORIOUS).json()["batching"]["enabled"]
+    def test_replicas_queue_more_than_rays_default_and_notice_callers_leave(self, server):
+        body = json.dumps(FOREVER)
+        request = (
+            "POST /models/slow/predict HTTP/1.1\r\nhost: localhost\r\n"
+            f"authorization: Bearer {API_KEY}\r\ncontent-length: {len(body)}\r\n\r\n{body}"
+        )
 
-        def some_run_had_over_8_rows():
-            pattern = r'batch_size_bucket{le="(8.0|\+Inf)",model="laborious".*} (\S+)'
-            runs = dict(re.findall(pattern, server.get("/metrics").text))
-            return runs["8.0"] != runs["+Inf"]
+        with ExitStack() as callers:
+            for _ in range(30):
+                caller = callers.enter_context(socket.create_connection(("127.0.0.1", server.port)))
+                caller.sendall(request.encode())
+            eventually(lambda: server.metric("queue_depth", model="slow") > 3 * 5, 50)
 
-        with traffic(lambda: server.predict("laborious", [[1]]), 64) as replies:
-            eventually(some_run_had_over_8_rows, PATIENCE)
-        expected = oracle(LABORIOUS, {"x": np.ones((1, 1), np.float32)})["y"].item()
-        np.testing.assert_allclose([output(reply).item() for reply in replies], expected, 1e-3)
+        eventually(lambda: server.metric("queue_depth", model="slow") == 0, 50)
+
+    def test_waiting_requests_are_batched(self, server):
+        x = floats(1, 1024)
+
+        def runs(measure):
+            return server.metric(f"batch_size_{measure}", model="deep")
+
+        with traffic(lambda: server.predict("deep", x.tolist()), 32) as replies:
+            eventually(lambda: runs("sum") > runs("count"), 120)
+
+        expected = oracle(DEEP, {"h0": x})["h40"]
+        for reply in replies:
+            np.testing.assert_allclose(output(reply, "h40"), expected, atol=1e-3)
 
     def test_metrics_are_the_total_whichever_replica_is_asked(self, server):
         def counted():
