@@ -16,7 +16,7 @@ from shapeserve.wire.json_reply import dumps, encode_outputs
 from shapeserve.wire.json_tensors import decode_inputs
 from shapeserve.wire.json_text import parse_generally
 from shapeserve.wire.limits import Limits
-from shapeserve.wire.templates import NOT_PUNCTUATION, ReplyTemplate, RequestTemplate
+from shapeserve.wire.templates import ReplyTemplate, RequestTemplate
 
 LIMITS = Limits(1 << 20, 1 << 20, 8, 1000)
 BODIES = [
@@ -25,8 +25,8 @@ BODIES = [
     b'{"inputs": [{"name": "a1", "shape": [1, 2], "data": [1, 2]},\n'
     b' {"data": [[3], [4]], "name": "shape"}], "id": "7"}',
 ]
-NUMBERS = st.sampled_from(["0", "-1", "3.0", "0.1", "300", "1e39", "1E-50", "-0", "-0.0", ""])
-NUMBERS |= st.integers(-(2**65), 2**65).map(str) | st.text(NOT_PUNCTUATION.decode(), max_size=4)
+NUMBERS = st.sampled_from(["0", "-1", "3.0", "0.1", "300", "1e39", "-0", "[1]", "1,2", ""])
+NUMBERS |= st.integers(-(2**65), 2**65).map(str) | st.text('01.-e ,[]"}', max_size=4)
 DTYPES = st.sampled_from(["float32", "float64", "float16", "bfloat16", "int64", "uint64", "int8"])
 
 

@@ -38,14 +38,26 @@ class Precedents:
     def __init__(self, inference: Inference) -> None:
         self._inference = inference
         self._known: dict[tuple[bytes, bytes], list[Precedent | None]] = {}
+        self._latest: dict[bytes, Precedent] = {}
 
     def recall(self, context: bytes, body: bytes) -> tuple[Precedent, Served, Feeds] | None:
-        for precedent in self._known.get((context, body.translate(None, NOT_PUNCTUATION)), ()):
-            if precedent is not None and (feeds := precedent.request.read(body)) is not None:
-                served = precedent.served()
-                if served is not None and served is self._inference.loaded_for(precedent.call):
-                    return precedent, served, feeds
+        found = self._latest.get(context)
+        if found is None or (feeds := found.request.read(body)) is None:
+            for found in self._known.get((context, body.translate(None, NOT_PUNCTUATION)), ()):
+                if found is not None and (feeds := found.request.read(body)) is not None:
+                    self._latest[context] = found
+                    break
+            else:
+                return None
+        served = found.served()
+        if served is not None and served is self._inference.loaded_for(found.call):
+            return found, served, feeds
+        self._forget()
         return None
+
+    def _forget(self) -> None:
+        self._known.clear()
+        self._latest.clear()
 
     def learn(self, context: bytes, body: bytes, call: Call, served: Served, feeds: Feeds) -> None:
         """From a request that passed every check. Only the second of its kind is worth it."""
@@ -54,10 +66,9 @@ class Precedents:
         key = context, body.translate(None, NOT_PUNCTUATION)
         if (precedents := self._known.get(key)) is None:
             if len(self._known) >= _MAX_PUNCTUATIONS:
-                self._known.clear()
+                self._forget()
             self._known[key] = []
             return
-        precedents[:] = [kept for kept in precedents if kept is None or kept.served()]
         if len(precedents) < _MAX_EACH:
             template = RequestTemplate.learn(body, served.signature, feeds)
             seconds = self._inference.seconds_for(call)

@@ -71,6 +71,7 @@ class Scheduler:
         self._waiting: dict[Job, None] = {}
         self._running: dict[RunControl, list[Job]] = {}
         self._idle = loaded.instances
+        self._had_company = False
         self._kinds: dict[Hashable, _Kind] = {}
 
     def check_room(self) -> None:
@@ -89,7 +90,7 @@ class Scheduler:
             self._meter.queued(1)
             if self._idle:
                 self._idle -= 1
-                self._loop.call_soon(self._dispatch)
+                self._loop.call_soon(self._gather)
         return job
 
     def drop(self, job: Job) -> None:
@@ -115,6 +116,14 @@ class Scheduler:
             # An error's traceback holds this frame, and the future would hold the error in turn.
             del future
 
+    def _gather(self, seen: int = 0) -> None:
+        """Callers that were answered together come back together: let the loop read them all."""
+        waiting = len(self._waiting)
+        if self._had_company and seen < waiting < self._loaded.max_batch_size:
+            self._loop.call_soon(self._gather, waiting)
+        else:
+            self._dispatch()
+
     def _dispatch(self, run: _Run | None = None) -> None:
         if (run := run or self._next_run()) is None:
             return
@@ -124,7 +133,7 @@ class Scheduler:
         self._deliver(run, *self._execute(run, None))
         with self._lock:
             if self._waiting:
-                self._loop.call_soon(self._dispatch)
+                self._loop.call_soon(self._gather)
             else:
                 self._idle += 1
 
@@ -158,6 +167,7 @@ class Scheduler:
             jobs, rows = [first], first.rows
             if len(self._waiting) > 1 and first.shares and kind.may_merge(first):
                 jobs, rows = self._oldest_that_fit(first, kind, wide)
+            self._had_company = len(jobs) > 1
             now = time.perf_counter()
             waits = []
             for job in jobs:

@@ -22,85 +22,95 @@ from shapeserve.wire.json_tensors import by_name, declared_dtype
 
 NOT_PUNCTUATION = b"0123456789+-.eE \t\r\n"
 
-_NUMBER_LIST = re.compile(rb"\s*:\s*(\[[\s\d+\-.eE,\[\]]*\])[\s,{}\]]*")
+_STRING_AND_LIST = re.compile(rb'"[^"]*"(?:\s*:\s*(\[[\s\d+\-.eE,\[\]]*\])(?=\s*(?:,\s*"|})))?')
 _DATA = b'"data":['
 _N = ord("n")  # of "null", which is what orjson writes for NaN and the infinities
 _NUMBERS = {"d": np.dtype(np.float64), "i": np.dtype(np.int64)}
-_QUOTE = b'"'
 _NUMPY = orjson.OPT_SERIALIZE_NUMPY
 _DECLINED = (ValueError, TypeError, RuntimeError, AttributeError, ArithmeticError, ShapeserveError)
 
 
 class _Slot(NamedTuple):
-    """Where an input's list stands: in which piece between quotes, and what is around it."""
+    """An input's list, and the text from there to the next list or the end."""
 
-    piece: int
-    start: int
-    end: int
     name: str
     dtype: DType
     shape: tuple[int, ...]
     code: Literal["d", "i"]
+    punctuation: bytes | None  # None for one row, whose outer brackets count as text
+    following: bytes
+    to_quote: int  # in `following`; -1 if it has none
 
 
 class RequestTemplate:
-    """For bodies with the same punctuation, which the caller compares, and one thread."""
+    """For one thread."""
 
     _parser = simdjson.Parser()
     _refusing_overflow = contextvars.Context()  # entering it is quicker than `np.errstate`
     _refusing_overflow.run(np.seterr, over="raise")
 
-    def __init__(self, pieces: list[bytes], slots: list[_Slot]) -> None:
-        self._slots = slots
-        for piece, start, end, *_ in slots:
-            pieces[piece] = pieces[piece][:start] + pieces[piece][end:]
-        self._pieces = pieces
+    def __init__(self, opening: bytes, slots: list[_Slot]) -> None:
+        self._opening, self._slots = opening, slots
 
     @classmethod
     def learn(cls, body: bytes, signature: Signature, feeds: Feeds) -> "RequestTemplate | None":
         """`body` was decoded to `feeds`."""
         if not body.startswith(b"{") or b"\\" in body or b"\0" in body:
             return None
-        pieces, document = body.split(_QUOTE), json.loads(body)
-        places = [
-            (at, found)
-            for at in range(2, len(pieces), 2)
-            if (found := _NUMBER_LIST.fullmatch(pieces[at]))
-        ]
+        document = json.loads(body)
+        spans = [found.span(1) for found in _STRING_AND_LIST.finditer(body) if found[1]]
         lists = list(_number_lists(document))
-        if len(lists) != len(places):
+        if len(lists) != len(spans):
             return None
-        place_of = {id(numbers): place for numbers, place in zip(lists, places, strict=True)}
-        slots = []
+        span_of = {id(numbers): span for numbers, span in zip(lists, spans, strict=True)}
+        places = []
         for name, value in by_name(document["inputs"], signature).items():
             port = signature.inputs[name]
             if port.kind != "tensor" or port.dtype.kind not in ("float", "int"):
                 return None
             if type(value) is dict:
                 value = value.get("data") if declared_dtype(value, port) is port.dtype else None
-            if id(value) not in place_of or not feeds[name].size:
+            if id(value) not in span_of or not feeds[name].size:
                 return None
-            at, found = place_of[id(value)]
-            start, end = found.start(1), found.end(1) - len(pieces[at])
+            start, end = span_of[id(value)]
+            if (closing := body.index(b"]", start)) > (opening := body.rindex(b"[", start, end)):
+                start, end = opening, closing + 1
+            places.append((start, end, port))
+        slots, until = [], len(body)
+        for start, end, port in reversed(places):
+            marks, after = body[start:end].translate(None, NOT_PUNCTUATION), body[end:until]
             code: Literal["d", "i"] = "d" if port.dtype.kind == "float" else "i"
-            slots.append(_Slot(at, start, end, name, port.dtype, feeds[name].shape, code))
-        return cls(pieces, slots) if slots and all(slot.end for slot in slots) else None
+            nested = marks if marks.count(b"[") > 1 else None
+            shape, until = feeds[port.name].shape, start
+            slots.append(_Slot(port.name, port.dtype, shape, code, nested, after, after.find(b'"')))
+        return cls(body[:until], slots[::-1]) if slots else None
 
     def read(self, body: bytes) -> Feeds | None:
-        pieces, feeds = body.split(_QUOTE), {}
-        try:
-            for piece, start, end, name, dtype, shape, code in self._slots:
-                text = pieces[piece]
-                pieces[piece] = text[:start] + text[end:]
-                numbers = self._parser.parse(text[start:end]).as_buffer(of_type=code)  # type: ignore[union-attr]
-                array = np.ndarray(shape, _NUMBERS[code], numbers)  # refuses too few
+        if not body.startswith(self._opening):
+            return None
+        start, feeds = len(self._opening), {}
+        for name, dtype, shape, code, punctuation, following, to_quote in self._slots:
+            end = len(body) - len(following) if to_quote < 0 else body.find(b'"', start) - to_quote
+            if end < start or not body.startswith(following, end):
+                return None
+            text, start = body[start:end], end + len(following)
+            # `as_buffer` would flatten any nesting.
+            if text.rfind(b"[") if punctuation is None else _differs(text, punctuation):
+                return None
+            try:
+                numbers = self._parser.parse(text).as_buffer(of_type=code)  # type: ignore[union-attr]
+                array = np.frombuffer(numbers, _NUMBERS[code]).reshape(shape)
                 if dtype is FLOAT32:
                     feeds[name] = self._refusing_overflow.run(array.astype, dtype.numpy)
                 else:
                     feeds[name] = cast(array, dtype, name)
-        except _DECLINED:
-            return None
-        return feeds if pieces == self._pieces else None
+            except _DECLINED:
+                return None
+        return feeds if start == len(body) else None
+
+
+def _differs(text: bytes, punctuation: bytes) -> bool:
+    return text.translate(None, NOT_PUNCTUATION) != punctuation
 
 
 def _number_lists(node: Any) -> Iterator[list[Any]]:
