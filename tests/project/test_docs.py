@@ -2,7 +2,7 @@
 
 In a `console` block, what follows a command must appear in its output, with `...` for anything.
 A block right after an HTML comment that starts with "not run" is left out. The `sh` blocks install
-the product or start a container, and test_packaging.py covers those.
+the product or start a server: their flags are checked here, and test_packaging.py does the like.
 """
 
 import os
@@ -10,10 +10,13 @@ import re
 import shutil
 import subprocess
 import sys
+import tomllib
 
 import pytest
 
 from shapeserve import Settings, errors
+from shapeserve.cluster.ray_settings import RaySettings
+from shapeserve.serving.model_config import ModelConfig
 from tests.support.graphs import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -70,6 +73,21 @@ def test_every_setting_and_error_code_is_documented():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings], target
 
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_settings_examples_are_accepted(page):
+    for _, kind, code in BLOCK.findall(page.read_text()):
+        if kind == "toml":
+            assert ModelConfig.model_validate(tomllib.loads(code)).model_fields_set
+        if kind == "sh":
+            for line in re.findall(r"^shapeserve serve .*", code, re.MULTILINE):
+                options = re.findall(r"--([\w-]+)", line.partition("#")[0])
+                known = {*Settings.model_fields, *RaySettings.model_fields}
+                assert {option.replace("-", "_") for option in options} <= known, line

@@ -73,7 +73,7 @@ class Client:
                 return read(reply, bodies.binary_outputs)
             except InvalidRequest as error:
                 # Binary tensors cannot carry a sequence or a map, and the server says so.
-                if not str(error).endswith("use /predict"):
+                if error.details.get("route") != "/predict":
                     raise
                 self._needs_json.add((model, version, names))
         inputs = [bodies.named_tensor(name, v) for name, v in feeds.items() if v is not None]

@@ -21,6 +21,7 @@ from shapeserve.serving.registry import Registry
 from shapeserve.serving.served import Served
 from shapeserve.serving.spooling import write_chunks, write_whole
 from shapeserve.serving.state import Imported, Record, StoredResize
+from shapeserve.serving.triton.repository import read_repository
 from shapeserve.tensors.dtypes import Array
 from shapeserve.tensors.resizing import resize_inputs
 from shapeserve.tensors.spec import InputSpec
@@ -111,7 +112,8 @@ class Changes:
     async def _drop_import(self, id: str) -> None:
         async def edit(draft: Draft) -> None:
             found, imported = self._registry.entry(id).plan.found, draft.record.imported
-            if imported and (found.versions or not imported.files):  # else nothing would be left
+            # Its files stay if nothing else would be left, or if uploads would go with them.
+            if imported and (not imported.files or (found.versions and not draft.record.uploads)):
                 draft.drop_import()
             self._serve_again(id, draft)
 
@@ -199,7 +201,7 @@ class Changes:
             entry = self._registry.entry(id)
             record = draft.record
             number = None if version is None else entry.number(version)
-            if number is None or len(entry.plan.versions) == 1:
+            if number is None or not self._leaves_a_version(entry.plan, record, number):
                 draft.forget = not entry.plan.found.is_model
                 draft.update(unloaded=True)
                 if number in record.uploads:
@@ -213,6 +215,12 @@ class Changes:
                 draft.update(uploads=uploads, resizes=resizes)
 
         await self._change(id, f"delete version {version}" if version else "delete", edit)
+
+    def _leaves_a_version(self, plan: Plan, record: Record, number: int) -> bool:
+        """Triton's version policy may be hiding older ones."""
+        rest = record.model_copy(update={"withdrawn": [*record.withdrawn, number]})
+        others = read_repository(plan.id, plan.found, rest, self._store).versions
+        return bool({*plan.versions, *others} - {number})
 
     async def _change(self, id: str, what: str, edit: Callable[[Draft], Awaitable[None]]) -> Record:
         registry = self._registry
@@ -236,7 +244,11 @@ class Changes:
             previous = registry.state.models.get(id)
             outdated = previous is not None and is_outdated(previous, found)
             state = registry.state.with_record(id, record, outdated=outdated)
-            await asyncio.to_thread(self._store.write, state)
+            writing = asyncio.create_task(asyncio.to_thread(self._store.write, state))
+            try:
+                await asyncio.shield(writing)
+            finally:
+                await asyncio.wait([writing])  # if cancelled, keep the lock and the new files
             await registry.refresh(prepared=prepared)
             log.info("model %r: %s is stored", id, what)
             # Still under the lock, so that the reply describes this change and not a later one.

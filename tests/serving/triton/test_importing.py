@@ -5,6 +5,7 @@ import json
 import shutil
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -41,6 +42,10 @@ def run(folder, steps):
 def load(folder, config, files=None):
     text = json.dumps(config) if isinstance(config, dict) else config
     run(folder, lambda registry: Changes(registry).import_repository("m", text, files or {}))
+
+
+async def chunks(content):
+    yield content
 
 
 def served(folder, id="m"):
@@ -86,6 +91,55 @@ def test_files_replace_what_was_there_until_a_plain_load(tmp_path):
     load(tmp_path, None)
     assert (described(tmp_path)["max_batch_size"], answer(tmp_path)) == (2, 5)
     assert len(stored(tmp_path)) == 1
+
+
+def test_a_plain_load_keeps_what_was_uploaded_on_top_of_an_import(tmp_path):
+    folder_of(tmp_path, m=scale(1))
+    load(tmp_path, {}, {"1/model.onnx": scale(2)})
+    run(tmp_path, lambda registry: Changes(registry).upload("m", chunks(scale(3))))
+
+    load(tmp_path, None)
+
+    assert answer(tmp_path) == 3
+
+
+def test_a_rollback_reaches_a_version_that_the_policy_hid(tmp_path):
+    load(tmp_path, {}, {"1/model.onnx": scale(1), "2/model.onnx": scale(2)})
+
+    run(tmp_path, lambda registry: Changes(registry).delete("m", "2"))
+
+    assert answer(tmp_path) == 1
+
+
+@pytest.mark.parametrize(
+    "text", ["input { data_type: 99999999999 }", "instance_group { kind: -9999999999 }"]
+)
+def test_a_number_that_overflows_fails_only_its_model(tmp_path, text):
+    folder_of(tmp_path, m=scale(2))
+    folder_of(tmp_path / "bad/1", model=scale(1))
+    (tmp_path / "bad/config.pbtxt").write_text(text)
+
+    assert answer(tmp_path) == 2
+    with pytest.raises(errors.NotReady, match=r"config\.pbtxt"):
+        served(tmp_path, "bad")
+
+
+def test_a_change_that_is_cancelled_as_it_is_written_is_whole(tmp_path):
+    async def cancel_while_writing(registry):
+        write, loop = registry.store.write, asyncio.get_running_loop()
+
+        def slow_write(state):
+            loop.call_soon_threadsafe(upload.cancel)
+            time.sleep(0.2)
+            write(state)
+
+        registry.store.write = slow_write
+        upload = asyncio.create_task(Changes(registry).upload("m", chunks(scale(3))))
+        await asyncio.wait([upload])
+
+    run(tmp_path, cancel_while_writing)
+
+    assert answer(tmp_path) == 3
 
 
 def test_a_config_alone_overrides_the_folders_until_that_is_edited(tmp_path):

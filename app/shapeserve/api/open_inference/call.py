@@ -72,7 +72,7 @@ class InferCall:
     def _shape(self, tensor: Tensor, port: Port) -> tuple[int, ...]:
         if port.kind != "tensor":
             message = f"input {port.name!r} is a {port.kind}, not a tensor; use /predict"
-            raise InvalidRequest(message, tensor=port.name)
+            raise InvalidRequest(message, tensor=port.name, route="/predict")
         if (shape := declared_shape(tensor, port, self._limits)) is None:
             raise InvalidRequest(f"input {port.name!r}: binary data needs a 'shape'")
         return shape
@@ -95,7 +95,8 @@ class InferCall:
             if not isinstance(value, np.ndarray):
                 if value is None:
                     continue
-                raise InvalidRequest(f"output {name!r} is not a tensor; use /predict", tensor=name)
+                message = f"output {name!r} is not a tensor; use /predict"
+                raise InvalidRequest(message, tensor=name, route="/predict")
             dtype = ports[name].dtype
             if name in self._wishes and (count := self._wishes[name].classification):
                 value, dtype = classify(value, count, name, served, self._limits), STRING

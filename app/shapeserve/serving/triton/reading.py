@@ -49,6 +49,8 @@ def _parse_text(text: str, origin: str) -> Message:
         # The parser starts with the position, and may go on to repeat the whole line.
         reason = re.sub(r"^\d+(:\d+)? : ('.*': )?", "", str(error))
         raise InvalidSettings(f"{place}: {_explain(reason)}") from error
+    except (ValueError, RecursionError) as error:  # such as an enum's number that overflows
+        raise InvalidSettings(f"{origin}: {_explain(str(error))}") from error
 
 
 def _parse_json(text: str) -> Message:

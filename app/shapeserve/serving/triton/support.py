@@ -34,6 +34,7 @@ _IGNORED = """optimization model_warmup response_cache.enable cc_model_filenames
     dynamic_batching.priority_levels dynamic_batching.default_priority_level
     dynamic_batching.priority_queue_policy dynamic_batching.default_queue_policy.timeout_action
     dynamic_batching.default_queue_policy.default_timeout_microseconds
+    dynamic_batching.default_queue_policy.allow_timeout_override input.optional
     instance_group.gpus instance_group.rate_limiter instance_group.secondary_devices
     instance_group.profile instance_group.passive instance_group.host_policy"""
 
