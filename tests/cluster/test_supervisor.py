@@ -1,7 +1,10 @@
 import os
 import platform
 import signal
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from http.client import HTTPConnection
 
 import httpx
 import numpy as np
@@ -43,6 +46,30 @@ def test_a_request_that_kills_its_worker_leaves_the_port_open_and_the_state_whol
     assert output(server.predict("m", [[1]])) == 2
     assert server.metric("worker_restarts_total") == 3
     assert server.metric("requests_total", model="m") == 2
+
+
+def workers_of(stack, server, count):
+    """Which worker each of so many new connections reached."""
+    clients = [HTTPConnection("127.0.0.1", server.port, timeout=30) for _ in range(count)]
+    for client in clients:
+        stack.callback(client.close)
+        client.request("GET", "/health/live")
+    replies = [client.getresponse() for client in clients]
+    assert all(reply.read() for reply in replies)
+    return Counter(reply.headers["x-request-id"].partition("-")[0] for reply in replies)
+
+
+def test_connections_are_shared_evenly_and_a_hung_worker_keeps_none_waiting(serve, tmp_path):
+    server = serve(folder_of(tmp_path, m=scale(1)), "--workers", 2)
+
+    def is_even():  # on a busy machine, a worker may miss its turn
+        with ExitStack() as stack:
+            return max(workers_of(stack, server, 32).values()) <= 18
+
+    eventually(is_even)
+    os.kill(server.children[0], signal.SIGSTOP)
+    with ExitStack() as stack:
+        assert list(workers_of(stack, server, 32).values()) == [32]
 
 
 def test_a_change_reaches_a_worker_that_is_being_replaced(serve, tmp_path):

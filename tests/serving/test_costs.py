@@ -1,5 +1,7 @@
 """The scheduler's choices, on made-up costs."""
 
+import itertools
+import math
 from collections import Counter
 
 import pytest
@@ -31,6 +33,15 @@ def usual_batch(costs, seconds_of, waiting=32, runs=600):
 )
 def test_the_batch_is_the_smallest_that_is_as_cheap_as_any(seconds_of, best):
     assert usual_batch(Costs(), seconds_of) == best
+
+
+def test_a_drifting_machine_does_not_decide():
+    pace = itertools.count()
+
+    def seconds_of(rows):
+        return (3 + rows if rows <= 4 else 2 * rows) * (1.5 + math.sin(next(pace) / 80))
+
+    assert usual_batch(Costs(), seconds_of) == 4
 
 
 def test_a_slow_first_run_and_a_change_of_pace_are_outgrown():

@@ -4,6 +4,7 @@ import json
 from contextlib import suppress
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
@@ -15,7 +16,7 @@ from shapeserve.tensors.signature import Port, Signature
 from shapeserve.wire.compression import expand
 from shapeserve.wire.json_reply import dumps, encode_value
 from shapeserve.wire.json_tensors import decode_inputs
-from shapeserve.wire.json_text import parse_generally, parse_json
+from shapeserve.wire.json_text import Block, parse_generally, parse_json
 from shapeserve.wire.limits import Limits
 from shapeserve.wire.numpy_files import decode_numpy, write_npz
 
@@ -112,3 +113,14 @@ def test_a_list_longer_than_the_fast_parser_counts_is_read_whole():
     array = decode_inputs(document, signature(parse_dtype("uint8")), limits)["x"]
 
     assert (array.shape, array[-1]) == ((count,), 7)
+
+
+@pytest.mark.parametrize("row", [1, 30, 10_000])
+def test_a_list_that_hides_among_the_numbers_of_a_long_body_is_found(row):
+    rows = np.zeros((30_000 // row, row)).tolist()
+    limits, takes = Limits(1 << 30, 1 << 30, 8, 1 << 20), signature(parse_dtype("float32"))
+    assert type(parse_json(json.dumps(rows).encode(), limits)) is Block
+    rows[-1][-1] = [0]
+
+    with pytest.raises(ShapeserveError, match="ragged"):
+        decode_inputs(parse_json(json.dumps(rows).encode(), limits), takes, limits)

@@ -13,6 +13,7 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 from shapeserve.api.app import App
+from shapeserve.cluster.accepting import Acceptor, Loads
 from shapeserve.cluster.children import STOP_SIGNALS, cause_of_death, fork
 from shapeserve.cluster.crew import Crew
 from shapeserve.cluster.devices import check_device_apart
@@ -48,6 +49,7 @@ class Supervisor:
         self._port = self._listener.getsockname()[1]
         grpc_port = settings.grpc_port
         self._grpc = None if grpc_port is None else GrpcPort(settings, grpc_port)
+        self._loads = Loads(workers)
         self._on_settled = on_settled
         self._rehearsals = Rehearsals(settings, self._crew.rehearsals, self._fork_off_port)
         self._workers: dict[int, BaseProcess] = {}
@@ -110,7 +112,8 @@ class Supervisor:
         self._crew.join(slot)
         first = self._crew.speaks and not self._crew.is_replacement
         on_settled = self._announce if first else None
-        run_worker(self._config, self._listener, self._grpc, self._app, on_settled)
+        acceptor = Acceptor(self._listener, self._loads, slot)
+        run_worker(self._config, acceptor, self._grpc, self._app, on_settled)
 
     def _announce(self, registry: Registry) -> None:
         grpc_address = self._address(self._grpc.number) if self._grpc else None
@@ -126,6 +129,7 @@ class Supervisor:
     def _bury(self, slot: int) -> None:
         worker = self._workers.pop(slot)
         worker.join()
+        self._loads.leave(slot)
         if self._stop_at is None:
             # Only a worker that dies before it serves is likely to do so again at once.
             doubled = min(2 * self._backoff[slot] or _TICK_SECONDS, _MAX_BACKOFF_SECONDS)

@@ -4,9 +4,9 @@ import asyncio
 import signal
 import socket
 import ssl
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import uvicorn
 import uvloop
@@ -14,15 +14,16 @@ import uvloop
 from shapeserve.api.app import App
 from shapeserve.api.connection import Connection
 from shapeserve.api.lane import Lane
+from shapeserve.cluster.accepting import Acceptor
 from shapeserve.cluster.children import STOP_SIGNALS
-from shapeserve.cluster.ports import BACKLOG, GrpcPort
+from shapeserve.cluster.ports import GrpcPort
 from shapeserve.errors import InvalidSettings
 from shapeserve.serving.registry import Registry
 from shapeserve.serving.settings import Settings
 
-_ACCEPT_CHECK_SECONDS = 0.05
-_LATE_SECONDS = 0.01
-_ACCEPTS_AT_ONCE = 128
+if TYPE_CHECKING:
+    from shapeserve.api.grpc.server import GrpcServer
+
 _KEEP_ALIVE_SECONDS = 75  # longer than load balancers keep an idle connection
 
 
@@ -39,7 +40,6 @@ def configure(app: App, settings: Settings) -> uvicorn.Config:
         access_log=False,
         proxy_headers=False,
         server_header=False,
-        backlog=BACKLOG,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         ssl_certfile=settings.tls_cert,
         ssl_keyfile=settings.tls_key,
@@ -53,74 +53,50 @@ def configure(app: App, settings: Settings) -> uvicorn.Config:
 
 def run_worker(
     config: uvicorn.Config,
-    listener: socket.socket,
+    acceptor: Acceptor,
     grpc_port: GrpcPort | None,
     app: App,
     on_settled: Callable[[Registry], None] | None,
 ) -> None:
-    server = uvicorn.Server(config) if grpc_port is None else _WithGrpc(config, grpc_port, app)
+    server = _Server(config, acceptor, grpc_port, app)
     for number in STOP_SIGNALS:  # uvicorn raises the signal again once it has drained
         signal.signal(number, server.handle_exit)
     loop = uvloop.new_event_loop()
-    chores = [
-        loop.create_task(_when_settled(app.registry, on_settled)),
-        loop.create_task(_accept_when_busy(server, listener)),
-    ]
-    loop.run_until_complete(server.serve([listener]))
-    for chore in chores:
-        chore.cancel()
+    reporting = loop.create_task(_when_settled(app.registry, on_settled))
+    loop.run_until_complete(server.serve(sockets=[]))
+    reporting.cancel()
 
 
-class _WithGrpc(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, port: GrpcPort, app: App) -> None:
+class _Server(uvicorn.Server):
+    def __init__(
+        self, config: uvicorn.Config, acceptor: Acceptor, grpc_port: GrpcPort | None, app: App
+    ) -> None:
         super().__init__(config)
-        self._port, self._app = port, app
+        self._acceptor, self._grpc_port, self._app = acceptor, grpc_port, app
+        self._grpc: GrpcServer | None = None
+        self.server_state.connections = acceptor.connections
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        from shapeserve.api.grpc.server import GrpcServer
+        if self._grpc_port is not None:
+            from shapeserve.api.grpc.server import GrpcServer
 
-        self._grpc = GrpcServer(self._app)
+            self._grpc = GrpcServer(self._app)
         await super().startup(sockets)  # a replacement waits here for its models
-        if self.started:
-            await self._grpc.start(self._port.address, self._port.key_and_chain)
+        if not self.started:
+            return
+        if self._grpc and self._grpc_port:
+            await self._grpc.start(self._grpc_port.address, self._grpc_port.key_and_chain)
+        kind: Any = self.config.http_protocol_class
+        protocol = partial(kind, self.config, self.server_state, self.lifespan.state)
+        self._acceptor.start(protocol, self.config.ssl)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        # uvicorn waits for these tasks before it lets the models go.
-        self.server_state.tasks.add(draining := asyncio.create_task(self._grpc.drain()))
-        draining.add_done_callback(self.server_state.tasks.discard)
+        await self._acceptor.stop()
+        if self._grpc is not None:
+            # uvicorn waits for these tasks before it lets the models go.
+            self.server_state.tasks.add(draining := asyncio.create_task(self._grpc.drain()))
+            draining.add_done_callback(self.server_state.tasks.discard)
         await super().shutdown(sockets)
-
-
-async def _accept_when_busy(server: uvicorn.Server, listener: socket.socket) -> None:
-    """The loop accepts one connection a turn, which spreads them evenly over the workers.
-
-    Under a flood its turns are long, and new connections, probes too, would wait for seconds.
-    """
-    loop = asyncio.get_running_loop()
-
-    def connection() -> Connection:
-        kind: Any = server.config.http_protocol_class
-        made: Connection = kind(server.config, server.server_state, server.lifespan.state)
-        return made
-
-    while True:
-        due = loop.time() + _ACCEPT_CHECK_SECONDS
-        await asyncio.sleep(_ACCEPT_CHECK_SECONDS)
-        if server.started and not server.should_exit and loop.time() - due > _LATE_SECONDS:
-            accepted: list[socket.socket] = []
-            with suppress(OSError):  # there are no more
-                while len(accepted) < _ACCEPTS_AT_ONCE:
-                    accepted.append(listener.accept()[0])
-            for client in accepted:
-                opening = loop.connect_accepted_socket(connection, client, ssl=server.config.ssl)
-                task = loop.create_task(_unless_it_leaves(opening))
-                server.server_state.tasks.add(task)
-                task.add_done_callback(server.server_state.tasks.discard)
-
-
-async def _unless_it_leaves(opening: Awaitable[object]) -> None:
-    with suppress(OSError):
-        await opening
 
 
 async def _when_settled(registry: Registry, report: Callable[[Registry], None] | None) -> None:

@@ -2,7 +2,7 @@
 
 from collections import deque
 
-_SAMPLES = 5
+_SAMPLES, _PACES = 7, 3
 # A larger batch, or more threads, must save this share of the time to be chosen.
 _WORTHWHILE = 0.03
 _FIRST_GAP, _LONGEST_GAP = 4, 64
@@ -24,45 +24,44 @@ class _Trials:
         return True
 
 
-class _Curve:
-    """Seconds a row on one engine, for batches of 1, 2, up to 4, up to 8 rows and so on."""
-
-    def __init__(self) -> None:
-        self.row_seconds: dict[int, float] = {}
-        self._samples: dict[int, deque[float]] = {}
-
-    def record(self, rows: int, seconds: float) -> None:
-        step = (rows - 1).bit_length()
-        if (samples := self._samples.get(step)) is None:
-            samples = self._samples[step] = deque(maxlen=_SAMPLES)
-        samples.append(seconds / rows)
-        self.row_seconds[step] = sorted(samples)[(len(samples) - 1) // 2]
-
-
 class Costs:
-    """`wide` is the engine with more threads, which a worker may use while the others idle."""
+    """Seconds a row, for batches of 1, 2, up to 4, up to 8 rows and so on, on each engine.
+
+    `wide` is the engine with more threads. A machine's pace drifts by more than the choices
+    differ, so a repeated choice measures the pace, and only a change of choice is compared.
+    """
 
     def __init__(self) -> None:
-        self._curves = _Curve(), _Curve()
+        self._relative: tuple[dict[int, float], dict[int, float]] = {}, {}
+        self._samples: dict[tuple[bool, int], deque[float]] = {}
+        self._pace, self._paces = 1.0, deque[float](maxlen=_PACES)
+        self._last: tuple[bool, int] | None = None
         self._size_trials, self._width_trials = _Trials(), _Trials()
 
     def record(self, rows: int, wide: bool, seconds: float) -> None:
-        self._curves[wide].record(rows, seconds)
+        step, each = (rows - 1).bit_length(), max(seconds, 1e-9) / rows
+        if (choice := (wide, step)) == self._last:
+            self._pace = _with_sample(self._paces, each / self._relative[wide][step])
+            return
+        self._last = choice
+        if (samples := self._samples.get(choice)) is None:
+            samples = self._samples[choice] = deque(maxlen=_SAMPLES)
+        self._relative[wide][step] = _with_sample(samples, each / self._pace)
 
     def seconds(self, rows: int, wide: bool) -> float | None:
-        """What a run of about this size took, if there was one."""
-        each = self._curves[wide].row_seconds.get((rows - 1).bit_length())
-        return None if each is None else each * rows
+        """What a run of about this size should take, if there has been one."""
+        relative = self._relative[wide].get((rows - 1).bit_length())
+        return None if relative is None else relative * self._pace * rows
 
     def rows_within(self, seconds: float) -> float | None:
-        known = [each for curve in self._curves for each in curve.row_seconds.values()]
-        return seconds / max(min(known), 1e-9) if known else None
+        known = [*self._relative[False].values(), *self._relative[True].values()]
+        return seconds / (min(known) * self._pace) if known else None
 
     def batch_rows(self, waiting: int, wide: bool) -> int:
         """The smallest batch that is about as cheap as any; all, while larger keeps paying."""
         if self._size_trials.is_due():
             return 1 << self._size_trials.count % ((waiting - 1).bit_length() + 1)
-        costs = self._curves[wide].row_seconds
+        costs = self._relative[wide].copy()  # another instance's thread may be adding to it
         enough = min(costs.values(), default=0) * (1 + _WORTHWHILE)
         step = min((step for step, each in costs.items() if each <= enough), default=0)
         return waiting if step == max(costs, default=0) else 1 << step
@@ -72,3 +71,9 @@ class Costs:
         if narrow is None or wide is None:
             return wide is None
         return (wide < narrow * (1 - _WORTHWHILE)) != self._width_trials.is_due()
+
+
+def _with_sample(samples: deque[float], sample: float) -> float:
+    """The low median, since noise only ever adds time."""
+    samples.append(sample)
+    return sorted(samples)[(len(samples) - 1) // 2]

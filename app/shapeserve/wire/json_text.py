@@ -19,7 +19,8 @@ from shapeserve.wire.limits import Limits
 
 _MAX_KEYS = 256  # simdjson finds a key by scanning
 _SATURATED_LENGTH = 0xFFFFFF  # simdjson counts no further
-_NUMPY_COUNTS_FASTER = 4096
+_LONG_BYTES = 16 << 10
+_BYTES_A_SEARCH = 4096
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.?)*+"?', re.DOTALL)
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _MAY_OVERFLOW = re.compile(rb"[eE]\+?\d{3}|(?<!\d)\d{200}")
@@ -85,15 +86,10 @@ def _as_utf8(body: bytes) -> bytes:
 
 
 def _count_containers(body: bytes, limits: Limits) -> int:
-    if len(body) < _NUMPY_COUNTS_FASTER:
+    if len(body) < _LONG_BYTES:
         count = body.count(b"[") + body.count(b"{")
     else:
-        # "[" and "{" differ in one bit. Pieces keep the temporaries in the cache.
-        codes, step = np.frombuffer(body, np.uint8), 1 << 17
-        count = sum(
-            int(np.count_nonzero(codes[start : start + step] | 0x20 == ord("{")))
-            for start in range(0, len(codes), step)
-        )
+        count = _count_in_long(body, b"[") + _count_in_long(body, b"{")
     if count > limits.max_json_lists:
         raise TooLarge(
             f"the body has over {limits.max_json_lists} lists and objects (--max-json-lists)",
@@ -101,6 +97,17 @@ def _count_containers(body: bytes, limits: Limits) -> int:
             limit=limits.max_json_lists,
         )
     return count
+
+
+def _count_in_long(body: bytes, mark: bytes) -> int:
+    """`bytes.count` looks at each byte. A search skips ahead, and numpy takes many at once."""
+    start = 0
+    for count in range(len(body) // _BYTES_A_SEARCH):
+        if not (start := body.find(mark, start) + 1):
+            return count
+    codes, step = np.frombuffer(body, np.uint8), 1 << 17  # pieces stay in the cache
+    pieces = (codes[at : at + step] for at in range(start, len(codes), step))
+    return count + 1 + sum(int(np.count_nonzero(piece == mark[0])) for piece in pieces)
 
 
 class _FastReader:

@@ -1,0 +1,123 @@
+"""Share new connections evenly among the workers.
+
+Left to race, the first worker to wake takes most of a client's pool, and keeps it: its requests
+then queue while the others idle.
+"""
+
+import asyncio
+import mmap
+import select
+import socket
+import ssl
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+_ABSENT = 1 << 30
+_MAX_LEAD = 1
+_LOOK_AGAIN_SECONDS = 0.001
+_PATIENCE_SECONDS = 0.03  # for a worker that has fewer connections, but is busy or hung
+_MAX_AT_ONCE = 128
+
+
+class Loads:
+    """Each worker's open connections. Make it before forking."""
+
+    def __init__(self, workers: int) -> None:
+        self.counts = memoryview(mmap.mmap(-1, 4 * workers)).cast("i")
+        for slot in range(workers):
+            self.leave(slot)
+
+    def leave(self, slot: int) -> None:
+        self.counts[slot] = _ABSENT
+
+
+class Connections(set[Any]):
+    """For uvicorn to keep its connections in, so that we hear of each one's end."""
+
+    on_discard: Callable[[], None] | None = None
+
+    def discard(self, connection: Any) -> None:
+        super().discard(connection)
+        if self.on_discard is not None:
+            self.on_discard()
+
+
+class Acceptor:
+    def __init__(self, listener: socket.socket, loads: Loads, slot: int) -> None:
+        self.connections = Connections()
+        self._listener, self._loads, self._slot = listener, loads, slot
+        self._opening: set[asyncio.Task[None]] = set()
+        self._timer: asyncio.TimerHandle | None = None
+
+    def start(self, protocol: Callable[[], asyncio.Protocol], tls: ssl.SSLContext | None) -> None:
+        self._protocol, self._tls, self._loop = protocol, tls, asyncio.get_running_loop()
+        self._listener.setblocking(False)
+        self._poll = select.poll()
+        self._poll.register(self._listener, select.POLLIN)
+        self.connections.on_discard = self._publish
+        self._publish()
+        self._listen()
+
+    async def stop(self) -> None:
+        """Returns when uvicorn knows of every plain connection that was accepted."""
+        self._loop.remove_reader(self._listener.fileno())
+        if self._timer is not None:
+            self._timer.cancel()
+        self._listener.close()
+        if self._opening:
+            await asyncio.wait(self._opening, timeout=_PATIENCE_SECONDS)
+
+    def _listen(self) -> None:
+        self._loop.add_reader(self._listener.fileno(), self._on_knock)
+
+    def _on_knock(self) -> None:
+        if not self._take_share():
+            self._loop.remove_reader(self._listener.fileno())
+            self._wait(self._loop.time() + _PATIENCE_SECONDS, 2)
+
+    def _wait(self, until: float, quota: int) -> None:
+        self._timer = self._loop.call_later(_LOOK_AGAIN_SECONDS, self._look_again, until, quota)
+
+    def _look_again(self, until: float, quota: int) -> None:
+        if self._loop.time() > until:  # more each turn, since a flood makes the turns long
+            for _ in range(quota):
+                if not self._accept():
+                    break
+            quota = min(2 * quota, _MAX_AT_ONCE)
+        self._take_share()
+        if self._poll.poll(0):
+            self._wait(until, quota)
+        else:
+            self._listen()
+
+    def _take_share(self) -> bool:
+        """False if connections may be left waiting."""
+        counts = self._loads.counts
+        for _ in range(_MAX_AT_ONCE):
+            if not self._poll.poll(0):
+                return True
+            if counts[self._slot] > min(counts) + _MAX_LEAD or not self._accept():
+                break
+        return False
+
+    def _accept(self) -> bool:
+        try:
+            client, _ = self._listener.accept()
+        except OSError:  # another worker took it, or there are no descriptors left
+            return False
+        self._opening.add(task := self._loop.create_task(self._open(client)))
+        task.add_done_callback(self._opened)
+        self._publish()
+        return True
+
+    async def _open(self, client: socket.socket) -> None:
+        with suppress(OSError):  # it left, or its handshake failed
+            await self._loop.connect_accepted_socket(self._protocol, client, ssl=self._tls)
+
+    def _opened(self, task: asyncio.Task[None]) -> None:
+        self._opening.discard(task)
+        self._publish()
+
+    def _publish(self) -> None:
+        self._loads.counts[self._slot] = len(self.connections) + len(self._opening)
