@@ -211,7 +211,11 @@ def test_keys_are_checked_on_each_request_over_tls(serve, tmp_path):
 
 def test_a_drain_closes_idle_connections_and_finishes_arriving_requests(serve, tmp_path):
     server = serve(folder_of(tmp_path, m=scale(2)))
-    with connect(server) as idle, connect(server) as arriving:
+    with connect(server) as idle, connect(server) as arriving, connect(server) as untidy:
+        for wire in arriving, untidy:
+            wire.send(double(1))
+            wire.reply()
+        untidy.send(double(4)[:-3])
         arriving.send(double(4)[:-3])
         for _ in range(2):  # the second is read after whatever was sent before the first
             idle.send(double(1))
@@ -219,8 +223,9 @@ def test_a_drain_closes_idle_connections_and_finishes_arriving_requests(serve, t
         server.process.send_signal(signal.SIGTERM)
 
         assert idle.read(1) == b""
-        arriving.send(double(4)[-3:])
-        assert (arriving.number(), arriving.headers["connection"]) == (8, "close")
+        for wire, extra in (arriving, b""), (untidy, b"\r\n"):
+            wire.send(double(4)[-3:] + extra)
+            assert (wire.number(), wire.headers["connection"]) == (8, "close")
     assert server.process.wait(30) == 0
 
 

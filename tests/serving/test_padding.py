@@ -28,13 +28,20 @@ IGNORES_MASK = graph(
     second=[1],
 )
 STRIDED = graph(
-    TOKENS + "=> (int64[N, ?] y) { y = Slice(ids, start, end, second, step) }",
+    TOKENS
+    + "=> (float[N, ?] y) { s = Slice(ids, start, end, second, step) y = Cast <to = 1> (s) }",
     start=[0],
     end=[10**6],
     second=[1],
     step=[2],
 )
+LARGEST = graph(
+    "(float[N, T] ids, int64[N, T] mask) => (float[N, 1] y) { y = ReduceMax(ids, second) }",
+    second=[1],
+)
+LABEL = graph(TOKENS + "=> (int64[N, 1] y) { y = ArgMax <axis = 1> (ids) }")
 MODELS = {"attention": ATTENTION, "mean": IGNORES_MASK, "strided": STRIDED}
+MODELS |= {"largest": LARGEST, "label": LABEL}
 MISTAKES = {
     "[inputs.idz]\npad = { axis = 1 }": "did you mean 'ids'",
     "[inputs.ids]\npad = { axis = 2 }": "no axis 2",
@@ -84,13 +91,16 @@ def test_a_request_that_masks_everything_is_not_padded(server):
     assert runs_for(server, "attention", sentences([17, 18, 19], mask=0)) == 3
 
 
-@pytest.mark.parametrize("name", ["mean", "strided"])
+@pytest.mark.parametrize("name", ["mean", "strided", "largest", "label"])
 def test_a_model_whose_answers_would_change_is_served_without_padding(server, name):
     padding = server.info(name)["padding"]
 
     assert not padding["enabled"]
-    assert "output 'y' changed" in padding["reason"]
-    assert runs_for(server, name, sentences([3, 4, 5])) == 3
+    assert ("no output is a float" if name == "label" else "'y' changed") in padding["reason"]
+    requests = sentences([3, 4, 5, 6])
+    if name == "largest":
+        requests = [feeds | {"ids": -feeds["ids"].astype(np.float32)} for feeds in requests]
+    assert runs_for(server, name, requests) == 4
 
 
 def test_a_mistake_in_the_settings_is_explained(server):

@@ -3,6 +3,7 @@ import socket
 from contextlib import contextmanager
 
 import numpy as np
+import onnx
 import pytest
 
 from tests.support.crowd import at_once, together
@@ -165,10 +166,14 @@ def test_answers_are_the_same_alone_and_in_a_crowd_with_two_engines(serve, tmp_p
         np.testing.assert_allclose(np.concatenate(answers), expected, atol=1e-4)
 
 
-def test_a_model_whose_values_decide_its_time_never_holds_the_loop(server):
+@pytest.mark.parametrize("has_default", [False, True])
+def test_a_model_whose_values_decide_its_time_never_holds_the_loop(serve, tmp_path, has_default):
+    model = onnx.load_from_string(SLOW)
+    if has_default:
+        model.graph.initializer.append(onnx.numpy_helper.from_array(np.array(1), "steps"))
+    server = serve(folder_of(tmp_path, slow=model.SerializeToString()))
     for _ in range(10):
-        server.predict("slow", {"steps": 1})
-    runs = server.metric("batch_size_count", model="slow")
+        assert server.predict("slow", {"steps": 1}).is_success
 
     with endless_request(server):
-        eventually(lambda: server.metric("batch_size_count", model="slow") > runs)
+        eventually(lambda: server.metric("batch_size_count") == 11)

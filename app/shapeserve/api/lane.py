@@ -74,6 +74,7 @@ class Lane(Connection):
             return
         if self.timeout_keep_alive_task is not None:
             self._unset_keepalive_if_required()
+        self._header_bytes = -1
         request = _Request(self._intake, head.scope | self._addresses, head)
         self._request = self.cycle = request  # type: ignore[assignment]
         body = data[end + 4 :]
@@ -106,6 +107,8 @@ class Lane(Connection):
         self._request = self.cycle = None  # type: ignore[assignment]
         self._chunks, self._missing = [], 0
         super().data_received(b"".join([request.head.text, END_OF_HEAD, body]))
+        if not request.keep_alive:  # perhaps because a drain has begun
+            self.shutdown()
 
     def _start(self, request: _Request, body: bytes) -> None:
         inference, head = self._inference, request.head

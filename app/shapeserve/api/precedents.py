@@ -6,7 +6,7 @@ the shapes and their checks. Each one's numbers are still read, checked and run.
 
 import weakref
 
-from shapeserve.api.exchange import JSON, Reply
+from shapeserve.api.exchange import JSON, SMALL_BYTES, Reply
 from shapeserve.api.inference import Call, Inference
 from shapeserve.serving.served import Served
 from shapeserve.tensors.signature import Feeds
@@ -61,8 +61,10 @@ class Precedents:
 
     def learn(self, context: bytes, body: bytes, call: Call, served: Served, feeds: Feeds) -> None:
         """From a request that passed every check. Only the second of its kind is worth it."""
-        if not call.repeatable:
+        if not (call.repeatable and RequestTemplate.may_fit(body, feeds)):
             return
+        if sum([array.nbytes for array in feeds.values()]) > SMALL_BYTES:
+            return  # such feeds count against the worker's budget
         key = context, body.translate(None, NOT_PUNCTUATION)
         if (precedents := self._known.get(key)) is None:
             if len(self._known) >= _MAX_PUNCTUATIONS:

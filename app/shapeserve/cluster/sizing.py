@@ -4,11 +4,10 @@ import glob
 from collections.abc import Sequence
 from pathlib import Path
 
-from shapeserve.engine.devices import Device
 from shapeserve.formats.source import stamp
 from shapeserve.host import usable_cores, usable_memory
 from shapeserve.serving.folder import Folder
-from shapeserve.serving.plans import make_plans
+from shapeserve.serving.plans import Recipe, make_plans
 from shapeserve.serving.settings import Settings
 from shapeserve.serving.store import Store
 from shapeserve.serving.widening import MAX_WIDENED_BYTES
@@ -39,9 +38,11 @@ def sized(settings: Settings, store: Store) -> Settings:
     cores = usable_cores()
     workers = settings.workers
     if workers is None:
-        sizes = _model_sizes(settings, store)
+        recipes = _recipes(settings, store)
+        sizes = [_size(recipe.file.path) for recipe in recipes]
         workers = choose_workers(cores, usable_memory(), sizes, settings.threads)
-        if not Device.named(settings.device).is_cpu:
+        own = [r.config.device for r in recipes if not isinstance(r.config, str)]
+        if any(device and device.lower() != "cpu" for device in (settings.device, *own)):
             workers = min(workers, _MAX_GPU_WORKERS if sum(sizes) <= MAX_WIDENED_BYTES else 1)
     chosen = {
         "workers": workers,
@@ -51,10 +52,10 @@ def sized(settings: Settings, store: Store) -> Settings:
     return settings.model_copy(update=chosen)
 
 
-def _model_sizes(settings: Settings, store: Store) -> list[int]:
+def _recipes(settings: Settings, store: Store) -> list[Recipe]:
     found = Folder(settings.path, settings.name).scan(patient=False)
     plans = make_plans(found, store.read(), store).values()
-    return [_size(plan.versions[plan.newest].file.path) for plan in plans if not plan.unloaded]
+    return [plan.versions[plan.newest] for plan in plans if not plan.unloaded]
 
 
 def _size(path: Path) -> int:

@@ -128,8 +128,7 @@ class Engine:
 
     def __del__(self) -> None:
         if hasattr(self, "_session"):
-            with self._exclusive:
-                del self._session
+            self.device.release([vars(self).pop("_session")])
 
     def _run_narrow(self, feeds: Feeds, outputs: Sequence[str], options: Any) -> list[Value]:
         """Plain `run` has no numpy type for bfloat16 and below, so pass those as raw bytes."""

@@ -65,6 +65,21 @@ class Device:
         """A plugin's sessions share one queue of commands, which need not be thread-safe."""
         return _PLUGIN_LOCK if self._is_plugin else nullcontext()
 
+    def release(self, sessions: list[Any]) -> None:
+        """Let go of sessions. The caller may be the event loop, which must not wait its turn."""
+
+        def clear() -> None:
+            with _PLUGIN_LOCK:
+                sessions.clear()
+
+        if not self._is_plugin:
+            return
+        if _PLUGIN_LOCK.acquire(blocking=False):
+            sessions.clear()
+            _PLUGIN_LOCK.release()
+        else:
+            threading.Thread(target=clear, name="release").start()
+
     def unavailable(self, why: str, hint: str | None = None) -> InvalidSettings:
         return InvalidSettings(f"device {str(self)!r} is not available: {why}", hint=hint)
 

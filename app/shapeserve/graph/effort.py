@@ -17,4 +17,4 @@ def cost_follows_shape(model: onnx.ModelProto, signature: Signature) -> bool:
     nodes = in_dependency_order(model.graph)
     if any(n.domain not in _KNOWN_DOMAINS or n.op_type in _PACED_BY_VALUES for n in nodes):
         return False
-    return not shaped_by_values(nodes, [port.name for port in signature.main_inputs])
+    return not shaped_by_values(nodes, signature.inputs)

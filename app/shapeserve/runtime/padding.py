@@ -1,6 +1,6 @@
 """Let requests of different lengths share a run, once a probe shows that their answers stay."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -109,6 +109,7 @@ class _Changed(Exception):
 class _Probe:
     def __init__(self, engine: Engine, signature: Signature, padding: Padding) -> None:
         self._engine, self._ports, self._padding = engine, signature.main_inputs, padding
+        self._outputs = signature.outputs.values()
         self._rng = np.random.default_rng(0)
         self._sample = feeds_that_run(engine, self._ports, self._rng)
 
@@ -124,9 +125,12 @@ class _Probe:
             for name, result in alone.items()
         }
         self._padding = replace(self._padding, trimmed=trimmed)
+        if not any(port.dtype.kind == "float" for port in self._outputs):
+            raise _Changed("a small change would not show, since no output is a float")
         for short, long in trials:
-            if name := self._changed_output(self._feeds(short), short, long):
-                raise _Changed(f"output {name!r} changed when {short} became {long}")
+            for feeds in self._variations(short):
+                if name := self._changed_output(feeds, short, long):
+                    raise _Changed(f"output {name!r} changed when {short} became {long}")
         masks = []
         for name, fill in self._padding.fills.items():
             feeds = self._feeds(short)
@@ -146,6 +150,23 @@ class _Probe:
                 # Each row has something that is not padding, and the first has nothing else.
                 np.moveaxis(array, fill.axis, 0)[0] = array[0] = fill.value == 0
         return feeds
+
+    def _variations(self, length: int) -> Iterator[Feeds]:
+        """Values that most graphs take; then other signs and sizes, where this one takes them."""
+        yield (usual := self._feeds(length))
+        for port in self._ports:
+            array, wider = usual[port.name], self._rng.uniform(-1, 1, usual[port.name].shape)
+            if port.dtype.kind == "float":
+                others = [-array, wider, 100 * wider]
+            else:
+                others = [np.abs(wider) * most + 1 for most in (9, 100) if port.dtype.kind == "int"]
+            for other in others:
+                feeds = usual | {port.name: other.astype(array.dtype)}
+                try:
+                    run_all(self._engine, feeds)
+                except InferenceFailed:
+                    continue
+                yield feeds
 
     def _both(self, feeds: Feeds, length: int) -> tuple[Feeds, Feeds]:
         padded = {name: self._padding.join(name, [array], length) for name, array in feeds.items()}

@@ -61,7 +61,7 @@ class Costs:
         """The smallest batch that is about as cheap as any; all, while larger keeps paying."""
         if self._size_trials.is_due():
             return 1 << self._size_trials.count % ((waiting - 1).bit_length() + 1)
-        costs = self._relative[wide].copy()  # another instance's thread may be adding to it
+        costs = self._relative[wide]
         enough = min(costs.values(), default=0) * (1 + _WORTHWHILE)
         step = min((step for step, each in costs.items() if each <= enough), default=0)
         return waiting if step == max(costs, default=0) else 1 << step

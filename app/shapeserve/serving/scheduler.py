@@ -210,8 +210,9 @@ class Scheduler:
             if isinstance(outcome, Exception):
                 break
         else:
-            run.kind.record(run.rows, run.wide, seconds)
-            run.kind.whole_rows = math.gcd(run.kind.whole_rows, run.rows)
+            with self._lock:
+                run.kind.record(run.rows, run.wide, seconds)
+                run.kind.whole_rows = math.gcd(run.kind.whole_rows, run.rows)
         return outcomes, seconds
 
     def _deliver(self, run: _Run, outcomes: list[Outcome], seconds: float) -> None:

@@ -52,10 +52,17 @@ class RequestTemplate:
     def __init__(self, opening: bytes, slots: list[_Slot]) -> None:
         self._opening, self._slots = opening, slots
 
+    @staticmethod
+    def may_fit(body: bytes, feeds: Feeds) -> bool:
+        """A quick look: plain UTF-8 JSON, and tensors of numbers."""
+        if not (feeds and body.startswith(b"{")) or b"\\" in body or b"\0" in body:
+            return False
+        return all(isinstance(v, np.ndarray) and v.dtype.kind not in "Ob" for v in feeds.values())
+
     @classmethod
     def learn(cls, body: bytes, signature: Signature, feeds: Feeds) -> "RequestTemplate | None":
         """`body` was decoded to `feeds`."""
-        if not body.startswith(b"{") or b"\\" in body or b"\0" in body:
+        if not cls.may_fit(body, feeds):
             return None
         document = json.loads(body)
         spans = [found.span(1) for found in _STRING_AND_LIST.finditer(body) if found[1]]
@@ -66,8 +73,6 @@ class RequestTemplate:
         places = []
         for name, value in by_name(document["inputs"], signature).items():
             port = signature.inputs[name]
-            if port.kind != "tensor" or port.dtype.kind not in ("float", "int"):
-                return None
             if type(value) is dict:
                 value = value.get("data") if declared_dtype(value, port) is port.dtype else None
             if id(value) not in span_of or not feeds[name].size:
@@ -83,7 +88,7 @@ class RequestTemplate:
             nested = marks if marks.count(b"[") > 1 else None
             shape, until = feeds[port.name].shape, start
             slots.append(_Slot(port.name, port.dtype, shape, code, nested, after, after.find(b'"')))
-        return cls(body[:until], slots[::-1]) if slots else None
+        return cls(body[:until], slots[::-1])
 
     def read(self, body: bytes) -> Feeds | None:
         if not body.startswith(self._opening):
