@@ -20,7 +20,7 @@ test-asgi: .venv/.dev
 test-real test-packaging test-clients test-conformance test-browser: test-%: .venv/.dev
 	$(BIN)/pytest -q -m $*
 
-test-cluster: .venv/.dev
+test-cluster: .venv/.dev .tools/manifests/.made
 	scripts/loopback_only.sh $(BIN)/pytest -q -m cluster
 
 lint: .venv/.dev
@@ -37,6 +37,12 @@ soak: .venv/.dev
 
 digits: .venv/.dev
 	$(BIN)/python scripts/train_digits.py
+
+# Made beforehand, since the tests' namespace reaches no packages.
+.tools/manifests/.made: | .venv/.dev
+	$(BIN)/uv venv -q --allow-existing --python $(BIN)/python .tools/manifests
+	$(BIN)/uv pip install -q --python .tools/manifests kserve==0.21.0 kubernetes==37.0.3
+	@touch $@
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed; try: make PYTHON=python3.11")'

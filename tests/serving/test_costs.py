@@ -2,18 +2,20 @@
 
 import itertools
 import math
+import time
 from collections import Counter
 
 import pytest
 
 from shapeserve.serving.activity import Activity
 from shapeserve.serving.costs import Costs
+from tests.support.server import eventually
 
 
 def usual_batch(costs, seconds_of, waiting=32, runs=600):
     sizes = []
     for _ in range(runs):
-        sizes.append(rows := min(costs.batch_rows(waiting, wide=False), waiting))
+        sizes.append(rows := min(costs.batch_rows(wide=False), waiting))
         costs.record(rows, False, seconds_of(rows))
     [(rows, times)] = Counter(sizes[-200:]).most_common(1)
     assert times > 190
@@ -71,10 +73,17 @@ def test_a_second_model_ends_the_first_ones_hold_on_the_loop_for_a_while():
     assert activity.has_loop_to_itself(slow, now=60)
 
 
-def test_the_cores_are_not_free_during_a_run():
+def test_the_cores_are_free_until_runs_overlap_and_while_none_goes_on():
     activity = Activity()
-
     activity.run_starts()
-    assert not activity.cores_are_free()
     activity.run_ends()
     assert activity.cores_are_free()
+
+    activity.run_starts()
+    activity.run_starts()
+    activity.run_ends()
+    time.sleep(0.3)
+
+    assert not activity.cores_are_free()
+    activity.run_ends()
+    eventually(activity.cores_are_free)

@@ -16,7 +16,7 @@ from typing import Any
 _ABSENT = 1 << 30
 _MAX_LEAD = 1
 _LOOK_AGAIN_SECONDS = 0.001
-_PATIENCE_SECONDS = 0.03  # for a worker that has fewer connections, but is busy or hung
+_PATIENCE_SECONDS = 0.06  # for a worker that has fewer connections, but is busy or hung
 _MAX_AT_ONCE = 128
 
 

@@ -130,6 +130,7 @@ class Supervisor:
         worker = self._workers.pop(slot)
         worker.join()
         self._loads.leave(slot)
+        self._app.registry.activity.worker_died(worker.pid or 0)
         if self._stop_at is None:
             # Only a worker that dies before it serves is likely to do so again at once.
             doubled = min(2 * self._backoff[slot] or _TICK_SECONDS, _MAX_BACKOFF_SECONDS)

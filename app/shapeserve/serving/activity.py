@@ -1,19 +1,22 @@
 """Who else needs the cores and the event loop just now."""
 
 import mmap
+import os
 import time
 
 # How long after the last sign of company a model still behaves as if it had some.
 _CORES_SHARED_SECONDS = 0.25
 _LOOP_SHARED_SECONDS = 5.0
-_RUNNING, _LAST_OVERLAP = range(2)
+_PLACES = 256  # for workers, by process id
 
 
 class Activity:
     """Make it before forking. The workers race on its cells, at the cost of one poor choice."""
 
     def __init__(self) -> None:
-        self._cells = memoryview(mmap.mmap(-1, 16)).cast("d")
+        self._running = mmap.mmap(-1, _PLACES)
+        self._last_overlap = memoryview(mmap.mmap(-1, 8)).cast("d")
+        self._own_runs: list[int] = []
         self._last_model = 0
         self._loop_shared_until = 0.0
 
@@ -27,13 +30,22 @@ class Activity:
 
     def cores_are_free(self) -> bool:
         """Whether no two runs have lately overlapped, in any workers."""
-        quiet = time.monotonic() - self._cells[_LAST_OVERLAP]
-        return quiet > _CORES_SHARED_SECONDS and not self._cells[_RUNNING]
+        self._note_overlap()
+        return time.monotonic() - self._last_overlap[0] > _CORES_SHARED_SECONDS
 
     def run_starts(self) -> None:
-        if self._cells[_RUNNING]:
-            self._cells[_LAST_OVERLAP] = time.monotonic()
-        self._cells[_RUNNING] = 1.0
+        self._note_overlap()
+        self._own_runs.append(place := os.getpid() % _PLACES)
+        self._running[place] = 1
 
     def run_ends(self) -> None:
-        self._cells[_RUNNING] = 0.0
+        place = self._own_runs.pop()
+        self._running[place] = bool(self._own_runs)
+        self._note_overlap()
+
+    def worker_died(self, pid: int) -> None:
+        self._running[pid % _PLACES] = 0
+
+    def _note_overlap(self) -> None:
+        if self._running.find(b"\1", 0) >= 0:
+            self._last_overlap[0] = time.monotonic()

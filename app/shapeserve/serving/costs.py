@@ -6,6 +6,7 @@ _SAMPLES, _PACES = 7, 3
 # A larger batch, or more threads, must save this share of the time to be chosen.
 _WORTHWHILE = 0.03
 _FIRST_GAP, _LONGEST_GAP = 4, 64
+_TRIAL_STEPS = (-1, 1, -2, 1, 2)
 
 
 class _Trials:
@@ -53,18 +54,20 @@ class Costs:
         relative = self._relative[wide].get((rows - 1).bit_length())
         return None if relative is None else relative * self._pace * rows
 
-    def rows_within(self, seconds: float) -> float | None:
+    def rows_within(self, seconds: float) -> float:
         known = [*self._relative[False].values(), *self._relative[True].values()]
-        return seconds / (min(known) * self._pace) if known else None
+        return seconds / (min(known) * self._pace) if known else 1
 
-    def batch_rows(self, waiting: int, wide: bool) -> int:
-        """The smallest batch that is about as cheap as any; all, while larger keeps paying."""
-        if self._size_trials.is_due():
-            return 1 << self._size_trials.count % ((waiting - 1).bit_length() + 1)
-        costs = self._relative[wide]
+    def batch_rows(self, wide: bool) -> int:
+        """The smallest batch that is about as cheap as any; twice that, while larger has paid."""
+        costs = self._relative[wide] or self._relative[not wide]
         enough = min(costs.values(), default=0) * (1 + _WORTHWHILE)
         step = min((step for step, each in costs.items() if each <= enough), default=0)
-        return waiting if step == max(costs, default=0) else 1 << step
+        if step == max(costs, default=0):
+            step += 1
+        if self._size_trials.is_due():
+            step += _TRIAL_STEPS[self._size_trials.count % len(_TRIAL_STEPS)]
+        return 1 << max(step, 0)
 
     def wide_pays(self, rows: int) -> bool:
         narrow, wide = self.seconds(rows, False), self.seconds(rows, True)

@@ -44,7 +44,7 @@ class Registry:
         self.found: dict[str, Found] = {}
         self.entries: dict[str, Entry] = {}
         self.is_running = False
-        self._activity = Activity()
+        self.activity = Activity()
         self._settled = asyncio.Event()
         self._refreshing = asyncio.Lock()
         self._load_slots = asyncio.Semaphore(_LOADS_AT_ONCE)
@@ -163,7 +163,7 @@ class Registry:
 
     def _schedule(self, id: str, version: str, loaded: Loaded) -> Scheduler:
         meter = self.team.metrics.meter(id, version)
-        return Scheduler(loaded, self.settings.max_queue, meter, self._activity)
+        return Scheduler(loaded, self.settings.max_queue, meter, self.activity)
 
     def _state_has_moved(self) -> bool:
         try:

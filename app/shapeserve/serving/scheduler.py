@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
 from shapeserve.engine import RunControl
@@ -29,7 +30,6 @@ _UNSHARED_LOOP_SECONDS = 0.02
 # Past these, a batch keeps its first request waiting for its last, and takes much memory.
 _BATCH_SECONDS = 0.1
 _BATCH_BYTES = 64 << 20
-_UNTRIED_BATCH_BYTES = 4 << 20
 _MAX_KINDS = 1024
 _MAX_MODELS_RUNNING = 64
 
@@ -51,7 +51,7 @@ class _Run(NamedTuple):
     kind: _Kind
     wide: bool
     inline: bool
-    clock: Callable[[], float]
+    brief: bool  # too short to be worth a system call
 
 
 class Scheduler:
@@ -177,35 +177,37 @@ class Scheduler:
         wide = wide and kind.wide_pays(rows)
         unshared = self._activity.has_loop_to_itself(self, now) and self._loaded.instances == 1
         seconds = kind.seconds(rows, wide) if self._may_inline else None
-        if seconds is not None and seconds < _HOP_SECONDS:  # too short to be worth a system call
-            return _Run(jobs, rows, kind, wide, True, time.perf_counter)
+        brief = seconds is not None and seconds < _HOP_SECONDS
         inline = unshared and seconds is not None and seconds < _UNSHARED_LOOP_SECONDS
-        return _Run(jobs, rows, kind, wide, inline, self._clock)
+        return _Run(jobs, rows, kind, wide, inline or brief, brief)
 
     def _oldest_that_fit(self, first: Job, kind: _Kind, wide: bool) -> tuple[list[Job], int]:
-        alike = [job for job in self._waiting if job.kind == first.kind]
         row_bytes = sum([array.nbytes for array in first.feeds.values()]) / first.rows
-        affordable = kind.rows_within(_BATCH_SECONDS)
         limit = min(
             self._loaded.max_batch_size,
-            kind.batch_rows(sum([job.rows for job in alike]), wide),
+            kind.batch_rows(wide),
             _BATCH_BYTES / row_bytes,
-            _UNTRIED_BATCH_BYTES / row_bytes if affordable is None else affordable,
+            kind.rows_within(_BATCH_SECONDS),
         )
         jobs, rows = [first], first.rows
-        for job in alike[1:]:
-            if rows + job.rows <= limit and job.rows % kind.whole_rows == 0:
+        for job in islice(self._waiting, 1, None):
+            if rows + 1 > limit:
+                break
+            if job.kind == first.kind and rows + job.rows <= limit and kind.may_merge(job):
                 jobs.append(job)
                 rows += job.rows
         return jobs, rows
 
     def _execute(self, run: _Run, control: RunControl | None) -> tuple[list[Outcome], float]:
         program = (run.wide and self._loaded.wide) or self._loaded.program
-        self._activity.run_starts()
-        started = run.clock()
+        if not run.brief:
+            self._activity.run_starts()
+        clock = time.perf_counter if run.brief else self._clock
+        started = clock()
         outcomes = self._batcher.execute(program, run.jobs, control)
-        seconds = run.clock() - started
-        self._activity.run_ends()
+        seconds = clock() - started
+        if not run.brief:
+            self._activity.run_ends()
         for outcome in outcomes:
             if isinstance(outcome, Exception):
                 break
