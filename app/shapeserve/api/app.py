@@ -24,6 +24,7 @@ from shapeserve.errors import MethodNotAllowed, NotFound, Overloaded, Shapeserve
 from shapeserve.serving.changes import Changes
 from shapeserve.serving.jobs import Jobs
 from shapeserve.serving.registry import Registry
+from shapeserve.serving.roll import Roll
 from shapeserve.serving.settings import Settings
 from shapeserve.serving.store import Store
 from shapeserve.serving.team import Team
@@ -36,7 +37,8 @@ _CLIENT_GONE = 499
 def create_app(settings: Settings | None = None) -> FastAPI:
     """The server as an ASGI app, in one process. Without `settings`, it reads the environment."""
     settings = settings or Settings()
-    return App(settings, Team(), Store(settings.state_folder))
+    store = Store(settings.state_folder)
+    return App(settings, Roll(settings, store), store)
 
 
 class App(FastAPI):

@@ -10,9 +10,10 @@ from multiprocessing.connection import Connection
 from shapeserve.cluster.mailbox import Mailbox, answer
 from shapeserve.serving.loading import Attempt
 from shapeserve.serving.plans import Recipe
+from shapeserve.serving.roll import Roll
 from shapeserve.serving.settings import Settings
 from shapeserve.serving.shared_memory import Regions
-from shapeserve.serving.team import Team
+from shapeserve.serving.store import Store
 
 log = logging.getLogger(__name__)
 
@@ -21,11 +22,11 @@ _STARTING, _SETTLED, _REPLACED = range(3)
 _LONE_PATIENCE_SECONDS = 4.0
 
 
-class Crew(Team):
+class Crew(Roll):
     """Made by the supervisor before it forks."""
 
-    def __init__(self, workers: int, settings: Settings) -> None:
-        super().__init__(workers)
+    def __init__(self, workers: int, settings: Settings, store: Store) -> None:
+        super().__init__(settings, store, workers)
         if settings.shared_memory:
             self.regions = Regions()
         self.rehearsals = Mailbox()
@@ -65,6 +66,7 @@ class Crew(Team):
                 await asyncio.gather(*(box.ask(model_id) for box in others))
         except TimeoutError:
             log.error("a worker has not yet taken up the change to model %r", model_id)
+        await super().announce(model_id)
 
     @contextmanager
     def listening(self, catch_up: Callable[[str], Awaitable[None]]) -> Iterator[None]:
@@ -84,7 +86,8 @@ class Crew(Team):
 
         loop.add_reader(mailbox.inbox.fileno(), on_mail)
         try:
-            yield
+            with super().listening(catch_up):
+                yield
         finally:
             loop.remove_reader(mailbox.inbox.fileno())
 

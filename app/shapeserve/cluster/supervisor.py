@@ -42,7 +42,7 @@ class Supervisor:
         self._settings = settings = sized(settings, store)
         check_device_apart(settings.device, settings.load_timeout_seconds)
         workers = settings.workers or 1
-        self._crew = Crew(workers, settings)
+        self._crew = Crew(workers, settings, store)
         self._app = App(settings, self._crew, store)
         self._config = configure(self._app, settings)
         self._listener = listen(settings)
