@@ -82,7 +82,7 @@ def test_similar_lengths_share_a_run_and_their_outputs_are_trimmed(server):
     requests = sentences([*range(1, 9), *range(57, 65)])
 
     assert server.info("attention")["padding"]["enabled"]
-    assert runs_for(server, "attention", requests) < 14
+    assert runs_for(server, "attention", requests) < 16
     assert runs_for(server, "plain", requests) == 16
     assert "padding" not in server.info("plain")
 

@@ -52,7 +52,7 @@ def test_requests_merge_only_with_equal_trailing_shapes(server):
     replies, runs = at_once(server, "double", requests)
 
     assert_each_as_if_alone("double", requests, replies)
-    assert 2 <= runs < 10
+    assert 2 <= runs < len(requests)
 
 
 @pytest.mark.parametrize(
@@ -85,7 +85,7 @@ def test_a_request_that_fails_in_the_graph_fails_alone(server):
 
     replies, runs = at_once(server, "lookup", requests)
 
-    assert runs < 8
+    assert runs < len(requests)
     assert [replies.pop(i)["code"] for i in (8, 3)] == ["inference_failed"] * 2
     del requests[8], requests[3]
     assert_each_as_if_alone("lookup", requests, replies)

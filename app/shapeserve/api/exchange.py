@@ -49,6 +49,11 @@ def error_reply(error: ShapeserveError) -> Reply:
     return reply
 
 
+def given_request_id(headers: dict[bytes, bytes]) -> bytes | None:
+    given = headers.get(b"x-request-id")
+    return given if given is not None and _REQUEST_ID.fullmatch(given) else None
+
+
 class ClientGone(Exception):
     """There is nobody left to reply to."""
 
@@ -68,9 +73,7 @@ class Intake:
         self._prefix = os.urandom(6).hex().encode()
         self._numbers = itertools.count(1)
 
-    def request_id(self, given: bytes | None) -> bytes:
-        if given is not None and _REQUEST_ID.fullmatch(given):
-            return given
+    def new_request_id(self) -> bytes:
         return b"%s-%x" % (self._prefix, next(self._numbers))
 
 
@@ -83,18 +86,13 @@ class Exchange:
     _body_is_read = False
     _vigil: "_Vigil | None" = None
 
-    def __init__(
-        self,
-        intake: Intake,
-        scope: Scope,
-        receive: Receive | None,
-        headers: dict[bytes, bytes] | None = None,
-    ) -> None:
-        """`receive` is None if the caller gathers the body and keeps the deadline itself."""
+    _receive: Receive | None
+
+    def __init__(self, intake: Intake, scope: Scope, receive: Receive) -> None:
         self.started = time.perf_counter()
         self.scope = scope
-        self.headers = dict(scope["headers"]) if headers is None else headers
-        self.id = intake.request_id(self.headers.get(b"x-request-id"))
+        self.headers: dict[bytes, bytes] = dict(scope["headers"])
+        self.id = given_request_id(self.headers) or intake.new_request_id()
         self._intake, self._receive = intake, receive
 
     def header(self, name: bytes) -> str:

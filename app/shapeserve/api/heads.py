@@ -5,7 +5,7 @@ from typing import Any
 
 import httptools
 
-from shapeserve.api.exchange import SMALL_BYTES
+from shapeserve.api.exchange import SMALL_BYTES, given_request_id
 from shapeserve.api.inference import LARGE_BYTES, Route
 from shapeserve.api.routes import predict
 
@@ -21,6 +21,7 @@ class Head:
 
     route: Route
     scope: dict[str, Any]  # the part of an ASGI scope that the head decides
+    request_id: bytes | None
     size = 0
     keep_alive = is_plain = False
     context: bytes | None = None  # all that a short JSON body's answer depends on, besides itself
@@ -61,6 +62,7 @@ def usual_head(text: bytes) -> Head | None:
     if (route := predict.match(path.decode())) is None:
         return None
     head.route, head.scope = route, {"method": "POST", "path": path.decode(), "query_string": query}
+    head.request_id = given_request_id(head.headers)
     if head.size <= SMALL_BYTES and b"inference-header-content-length" not in head.headers:
         lines = [
             b"%b:%b" % line for line in head.headers.items() if line[0].startswith(_MEANINGFUL)

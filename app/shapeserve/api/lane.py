@@ -6,7 +6,7 @@ than its turn to run: chunked, compressed, huge, slow and pipelined bodies, and 
 """
 
 import asyncio
-from functools import partial
+from functools import cached_property, partial
 from time import perf_counter
 
 from starlette.types import Scope
@@ -35,9 +35,16 @@ class _Request(Exchange):
     response_started = response_complete = disconnected = False
     message_event = asyncio.Event()  # uvicorn sets it, and nobody waits for it
 
-    def __init__(self, intake: Intake, scope: Scope, head: Head) -> None:
-        super().__init__(intake, scope, None, head.headers)
-        self.head, self.keep_alive = head, head.keep_alive
+    _receive = None  # the lane gathers the body and keeps the deadline itself
+
+    def __init__(self, intake: Intake, head: Head, addresses: Scope) -> None:
+        self.started, self.id = perf_counter(), head.request_id or intake.new_request_id()
+        self.head, self.headers, self.keep_alive = head, head.headers, head.keep_alive
+        self._intake, self._addresses = intake, addresses
+
+    @cached_property
+    def scope(self) -> Scope:  # type: ignore[override]
+        return {**self.head.scope, **self._addresses}
 
 
 class Lane(Connection):
@@ -75,7 +82,7 @@ class Lane(Connection):
         if self.timeout_keep_alive_task is not None:
             self._unset_keepalive_if_required()
         self._header_bytes = -1
-        request = _Request(self._intake, head.scope | self._addresses, head)
+        request = _Request(self._intake, head, self._addresses)
         self._request = self.cycle = request  # type: ignore[assignment]
         body = data[end + 4 :]
         if len(body) == head.size <= self._intake.always_fits:

@@ -5,16 +5,18 @@ then queue while the others idle.
 """
 
 import asyncio
+import math
 import mmap
 import select
 import socket
 import ssl
+import struct
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 _ABSENT = 1 << 30
-_MAX_LEAD = 1
+_QUEUED = struct.Struct("24xI")  # of Linux's tcp_info, for a listener
 _LOOK_AGAIN_SECONDS = 0.001
 _PATIENCE_SECONDS = 0.06  # for a worker that has fewer connections, but is busy or hung
 _MAX_AT_ONCE = 128
@@ -81,25 +83,34 @@ class Acceptor:
 
     def _look_again(self, until: float, quota: int) -> None:
         if self._loop.time() > until:  # more each turn, since a flood makes the turns long
-            for _ in range(quota):
-                if not self._accept():
-                    break
+            self._take(quota)
             quota = min(2 * quota, _MAX_AT_ONCE)
-        self._take_share()
-        if self._poll.poll(0):
-            self._wait(until, quota)
-        else:
+        if self._take_share():
             self._listen()
+        else:
+            self._wait(until, quota)
 
     def _take_share(self) -> bool:
-        """False if connections may be left waiting."""
-        counts = self._loads.counts
-        for _ in range(_MAX_AT_ONCE):
-            if not self._poll.poll(0):
-                return True
-            if counts[self._slot] > min(counts) + _MAX_LEAD or not self._accept():
-                break
-        return False
+        """False if connections are left waiting."""
+        if not (waiting := self._waiting()):
+            return True
+        counts = [count for count in self._loads.counts if count != _ABSENT]
+        share = math.ceil((sum(counts) + waiting) / len(counts)) - self._loads.counts[self._slot]
+        return self._take(min(share, waiting, _MAX_AT_ONCE)) == waiting
+
+    def _take(self, most: int) -> int:
+        taken = 0
+        while taken < most and self._accept():
+            taken += 1
+        return taken
+
+    def _waiting(self) -> int:
+        """The length of the listener's queue where the system tells it, or else 0 or 1."""
+        with suppress(AttributeError, OSError, struct.error):
+            info = self._listener.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _QUEUED.size)
+            if queued := _QUEUED.unpack(info)[0]:
+                return int(queued)
+        return len(self._poll.poll(0))
 
     def _accept(self) -> bool:
         try:

@@ -185,7 +185,7 @@ class Scheduler:
         row_bytes = sum([array.nbytes for array in first.feeds.values()]) / first.rows
         limit = min(
             self._loaded.max_batch_size,
-            kind.batch_rows(wide),
+            max(kind.batch_rows(wide), kind.rows_within(_HOP_SECONDS)),
             _BATCH_BYTES / row_bytes,
             kind.rows_within(_BATCH_SECONDS),
         )
@@ -193,7 +193,11 @@ class Scheduler:
         for job in islice(self._waiting, 1, None):
             if rows + 1 > limit:
                 break
-            if job.kind == first.kind and rows + job.rows <= limit and kind.may_merge(job):
+            if (
+                job.kind == first.kind
+                and rows + job.rows <= limit
+                and not job.rows % kind.whole_rows
+            ):
                 jobs.append(job)
                 rows += job.rows
         return jobs, rows

@@ -94,7 +94,7 @@ class Store:
                     yield file
             finally:
                 with suppress(OSError, StorageFailed):
-                    self._settle(marker, self._readable_state())
+                    self._settle(marker, self.read())  # or else the next write sweeps it
 
     def admin_key(self) -> tuple[str, Path]:
         """The generated admin key, which is made once and shared by every server on this folder."""
@@ -116,12 +116,6 @@ class Store:
         if not token:
             raise StorageFailed(f"{name} in the state folder is empty; delete it")
         return token
-
-    def _readable_state(self) -> State:
-        try:
-            return self.read()
-        except StorageFailed:
-            return State()  # nothing can have been stored on top of an unreadable state
 
     def _settle(self, marker: Path, state: State) -> None:
         path = marker.with_suffix(".model")
