@@ -5,8 +5,8 @@ import onnx
 import pytest
 
 from shapeserve import Model, errors
-from tests.support.crowd import together
-from tests.support.graphs import oracle
+from tests.support.crowd import at_once, together
+from tests.support.graphs import ROOT, oracle, plain_session
 from tests.support.server import output, refusal
 
 pytestmark = pytest.mark.real
@@ -39,6 +39,23 @@ def test_it_is_served_from_the_cache_batched_and_right(serve, minilm, tmp_path):
     refusal(server.predict("minilm", lists(short_mask)), 400, "shape_mismatch")
     resized = server.resize("minilm", {"input_ids": [2, -1]}).json()
     assert resized["outputs"][0]["shape"] == [2, -1, 384]
+
+
+def test_it_is_padded_with_the_manuals_settings(serve, minilm, tmp_path):
+    (tmp_path / "minilm.onnx").symlink_to(minilm)
+    page = (ROOT / "docs/settings.md").read_text().partition("## Padding")[2]
+    (tmp_path / "minilm.toml").write_text(page.split("```")[1].removeprefix("toml"))
+    server = serve(tmp_path)
+    requests = [tokens(1, length, seed=length) for length in range(9, 33)]
+
+    replies, runs = at_once(server, "minilm", requests)
+
+    assert server.info("minilm")["padding"]["enabled"]
+    assert runs < len(requests)
+    session = plain_session(minilm)
+    for feeds, reply in zip(requests, replies, strict=True):
+        [expected] = session.run(None, feeds)
+        np.testing.assert_allclose(reply["outputs"][HIDDEN]["data"], expected, atol=1e-4)
 
 
 def test_its_dynamically_quantised_twin_is_not_batched(serve, minilm_quantised):

@@ -18,8 +18,9 @@ from shapeserve.api.open_inference.shared_memory import regions_for
 from shapeserve.api.precedents import Precedents
 from shapeserve.api.reporting import Reporter
 from shapeserve.api.routes import ROUTERS, predict
-from shapeserve.api.routes.context import EXCHANGE_KEY, Services, respond
+from shapeserve.api.routes.context import EXCHANGE_KEY, respond
 from shapeserve.api.schemas import ErrorReply
+from shapeserve.api.services import Services
 from shapeserve.errors import MethodNotAllowed, NotFound, Overloaded, ShapeserveError, quote
 from shapeserve.serving.changes import Changes
 from shapeserve.serving.jobs import Jobs

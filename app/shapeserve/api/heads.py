@@ -8,6 +8,7 @@ import httptools
 from shapeserve.api.exchange import SMALL_BYTES, given_request_id
 from shapeserve.api.inference import LARGE_BYTES, Route
 from shapeserve.api.routes import predict
+from shapeserve.wire.binary import HEADER_LENGTH
 
 END_OF_HEAD = b"\r\n\r\n"
 MAX_HEAD_BYTES = 8 << 10
@@ -63,7 +64,7 @@ def usual_head(text: bytes) -> Head | None:
         return None
     head.route, head.scope = route, {"method": "POST", "path": path.decode(), "query_string": query}
     head.request_id = given_request_id(head.headers)
-    if head.size <= SMALL_BYTES and b"inference-header-content-length" not in head.headers:
+    if head.size <= SMALL_BYTES and HEADER_LENGTH not in head.headers:
         lines = [
             b"%b:%b" % line for line in head.headers.items() if line[0].startswith(_MEANINGFUL)
         ]

@@ -12,6 +12,7 @@ from shapeserve.errors import ShapeserveError
 from shapeserve.serving.registry import Registry
 from shapeserve.serving.served import Served
 from shapeserve.tensors.signature import Feeds, Signature
+from shapeserve.wire.binary import HEADER_LENGTH
 from shapeserve.wire.compression import GZIP_MAGIC, expand
 from shapeserve.wire.limits import Limits
 
@@ -129,7 +130,7 @@ class Inference:
 def is_compressed(exchange: Exchange, body: bytes) -> bool:
     # Raw tensors can start with any bytes; no other body starts as gzip does.
     return b"content-encoding" in exchange.headers or (
-        body.startswith(GZIP_MAGIC) and b"inference-header-content-length" not in exchange.headers
+        body.startswith(GZIP_MAGIC) and HEADER_LENGTH not in exchange.headers
     )
 
 

@@ -8,7 +8,7 @@ from shapeserve.api.forms import read_pairs
 from shapeserve.api.hook_messages import HookReply, HookRequest
 from shapeserve.api.inference import read_expanded
 from shapeserve.api.native import NativeCall
-from shapeserve.api.routes.context import Services
+from shapeserve.api.services import Services
 from shapeserve.errors import DtypeMismatch, HookFailed, InvalidRequest, NotFound
 from shapeserve.serving.hooks import Hooks
 from shapeserve.serving.served import Served

@@ -15,13 +15,13 @@ import orjson
 from shapeserve.errors import DtypeMismatch, InvalidRequest, InvalidValue
 from shapeserve.tensors.convert import cast, from_lists
 from shapeserve.tensors.dtypes import STRING, Array, DType, parse_dtype
-from shapeserve.wire.binary import decode_block, encode_block
+from shapeserve.wire.binary import HEADER_LENGTH, decode_block, encode_block
 from shapeserve.wire.json_values import dump_values
 from shapeserve.wire.numpy_files import write_npz
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview
 
-_HEADER_LENGTH = "inference-header-content-length"
+_HEADER_LENGTH = HEADER_LENGTH.decode()
 _BYTES = "application/octet-stream"
 
 

@@ -16,6 +16,7 @@ from pydantic import (
 from shapeserve.errors import InvalidSettings, explain, quote
 from shapeserve.formats.source import inner_path
 from shapeserve.serving.settings import Count
+from shapeserve.serving.text_files import decode
 from shapeserve.tensors.signature import Signature
 from shapeserve.tensors.spec import InputSpec
 
@@ -92,9 +93,7 @@ class ModelConfig(_Table):
 
 def read_config(path: Path) -> ModelConfig:
     try:
-        data = path.read_bytes()
-        # Windows tools write a BOM, or UTF-16.
-        config = ModelConfig.model_validate(tomllib.loads(data.decode(json.detect_encoding(data))))
+        config = ModelConfig.model_validate(tomllib.loads(decode(path.read_bytes())))
     except OSError as error:
         raise InvalidSettings(f"{path.name}: {error.strerror}") from error
     except ValidationError as error:

@@ -50,7 +50,7 @@ class Settings(BaseSettings):
     device: str = "cpu"
     """Where models run: cpu, cuda, cuda:N, or a plugin provider such as webgpu."""
     fast_lane: bool = True
-    """Answer plain inference requests straight from the HTTP parser."""
+    """Answer plain inference requests without going through ASGI."""
     batching: bool = True
     """Merge waiting requests, for models where that cannot change an answer."""
     max_batch_size: Count = 64

@@ -9,6 +9,8 @@ from shapeserve.errors import InvalidRequest, ShapeMismatch
 from shapeserve.tensors.convert import cast
 from shapeserve.tensors.dtypes import BOOL, STRING, Array, DType
 
+HEADER_LENGTH = b"inference-header-content-length"  # the header that says where the JSON ends
+
 _LENGTH = struct.Struct("<I")
 _WORTH_A_VIEW_BYTES = 16 << 10
 

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from shapeserve.api.grpc.messages import parameter_values
 from shapeserve.api.open_inference import metadata, repository, shared_memory
 from shapeserve.api.open_inference.metadata import Document
-from shapeserve.api.routes.context import Services
+from shapeserve.api.services import Services
 from shapeserve.errors import NotFound, NotReady
 from shapeserve.protos import Message
 from shapeserve.serving.triton.describe import model_config

@@ -15,13 +15,12 @@ from shapeserve.serving.served import Served
 from shapeserve.tensors.convert import cast
 from shapeserve.tensors.dtypes import STRING, Array
 from shapeserve.tensors.signature import Feeds, Port, Signature, Value
-from shapeserve.wire.binary import decode_block, view_block
+from shapeserve.wire.binary import HEADER_LENGTH, decode_block, view_block
 from shapeserve.wire.json_reply import dumps, encode_data
 from shapeserve.wire.json_tensors import decode_value, named_tensors
 from shapeserve.wire.json_text import parse_json, plain
 from shapeserve.wire.limits import Limits
 
-_HEADER_LENGTH = b"inference-header-content-length"
 _WINDOW_BITS = {b"gzip": 16 + zlib.MAX_WBITS, b"deflate": zlib.MAX_WBITS}
 # Less gains nothing, and tritonclient refuses to expand more.
 _COMPRESSED_BYTES = range(1 << 10, 32 << 20)
@@ -43,8 +42,8 @@ class OpenInferenceCall(InferCall):
         version: str | None,
     ) -> None:
         self.model, self.version, self._exchange, self._limits = model, version, exchange, limits
-        if _HEADER_LENGTH in exchange.headers:
-            length = _json_length(exchange.headers[_HEADER_LENGTH], len(body))
+        if HEADER_LENGTH in exchange.headers:
+            length = _json_length(exchange.headers[HEADER_LENGTH], len(body))
             self._blocks = memoryview(body)[length:]
             if not length:
                 self._is_raw = self._all_binary = True
@@ -115,7 +114,7 @@ class OpenInferenceCall(InferCall):
         if blocks:
             headers = [
                 (b"content-type", b"application/octet-stream"),
-                (_HEADER_LENGTH, b"%d" % len(body)),
+                (HEADER_LENGTH, b"%d" % len(body)),
             ]
             body = b"".join([body, *blocks])
         if self._exchange.headers.get(b"accept-encoding") in _WINDOW_BITS:

@@ -1,32 +1,19 @@
 """What routes are handed, and the two levels of access."""
 
 import asyncio
-from dataclasses import dataclass
 from typing import Annotated, Any
 
 from fastapi import Depends, Request, Response, Security
 from fastapi.security import HTTPBearer
 from pydantic import BaseModel
 
-from shapeserve.api.access import Access
 from shapeserve.api.exchange import Exchange, Reply
-from shapeserve.api.inference import Inference, read_expanded
+from shapeserve.api.inference import read_expanded
 from shapeserve.api.schemas import Envelope, ModelInfo, read_envelope
-from shapeserve.serving.changes import Changes
-from shapeserve.serving.jobs import Jobs
-from shapeserve.serving.registry import Registry
+from shapeserve.api.services import Services
 from shapeserve.wire.json_text import parse_generally
 
 EXCHANGE_KEY = "shapeserve.exchange"
-
-
-@dataclass(frozen=True)
-class Services:
-    registry: Registry
-    changes: Changes
-    jobs: Jobs
-    access: Access
-    inference: Inference
 
 
 async def _services(request: Request) -> Services:

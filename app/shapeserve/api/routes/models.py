@@ -11,10 +11,10 @@ from shapeserve.api.routes.context import (
     FILE_BODY,
     Current,
     Server,
-    Services,
     changed,
 )
 from shapeserve.api.schemas import Deleted, ModelInfo, ModelList
+from shapeserve.api.services import Services
 from shapeserve.errors import InvalidRequest
 
 router = APIRouter(prefix="/models", tags=["Models"])
