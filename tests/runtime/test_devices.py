@@ -1,14 +1,18 @@
 """A device either runs the model or is refused. These pass with a GPU and without one."""
 
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from shapeserve import Context, Model
 from shapeserve.errors import InvalidSettings
-from tests.support.graphs import dense, floats, oracle
+from tests.support.crowd import together
+from tests.support.graphs import SLOW, STATIC_CNN, dense, floats, identity, oracle
 from tests.support.server import SHAPESERVE, folder_of, output
+
+SWIFTSHADER = Path("/usr/lib/chromium/vk_swiftshader_icd.json")
 
 
 @pytest.mark.parametrize(
@@ -58,3 +62,24 @@ def test_each_model_reports_its_provider_and_none_falls_back(serve, tmp_path):
         assert gpu["provider"] == "WebGpuExecutionProvider"
         expected = oracle(dense(), {"x": (x := floats(2, 4))})["y"]
         np.testing.assert_allclose(output(server.predict("gpu", x.tolist())), expected, atol=1e-5)
+
+
+@pytest.mark.browser
+@pytest.mark.skipif(not SWIFTSHADER.exists(), reason="needs the Vulkan driver of Debian's Chromium")
+def test_webgpu_serves_the_cpus_answers_on_a_software_driver(serve, tmp_path):
+    folder_of(tmp_path, cnn=STATIC_CNN, loop=SLOW, text=identity("string"))
+    env = dict.fromkeys(("VK_DRIVER_FILES", "VK_ICD_FILENAMES"), str(SWIFTSHADER))
+    env["ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"] = "1"
+    server = serve(tmp_path, "--device", "webgpu", env=env)
+    requests = [{"x": floats(1, 2, 8, 8, seed=seed)} for seed in range(12)]
+
+    cnn = server.resize("cnn", {"x": [-1, 2, 8, 8]}).json()
+    replies = together(lambda feeds: server.predict("cnn", feeds["x"].tolist()), requests)
+
+    assert (cnn["provider"], cnn["batching"]["enabled"]) == ("WebGpuExecutionProvider", True)
+    for feeds, reply in zip(requests, replies, strict=True):
+        np.testing.assert_allclose(output(reply), oracle(STATIC_CNN, feeds)["y"], atol=1e-3)
+    assert "Loop" in server.info("loop")["cpu_operators"]
+    assert server.info("text")["provider"] == "CPUExecutionProvider"
+    assert server.post("/models/cnn/unload").is_success
+    assert output(server.predict("loop", {"steps": 3}), "total") == 3

@@ -96,7 +96,10 @@ class Device:
             raise self.unavailable("its plugin does not load in this ONNX Runtime") from error
         found = [device for device in ort.get_ep_devices() if device.ep_name == provider]
         if self.index >= len(found):
-            raise self.unavailable(f"{provider} finds {len(found) or 'no'} such devices here")
+            count = f"only {len(found)}" if found else "none"
+            raise self.unavailable(f"{provider} finds {count} here")
+        if self.index and self.kind == "webgpu":
+            raise self.unavailable("this provider chooses the card itself", hint="write webgpu")
         options.add_provider_for_devices([found[self.index]], {})
         return provider, None
 

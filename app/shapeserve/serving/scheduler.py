@@ -27,6 +27,7 @@ from shapeserve.tensors.signature import Feeds
 _HOP_SECONDS = 0.0003
 # A model that has the worker to itself may hold the loop this long: only probes wait for it.
 _UNSHARED_LOOP_SECONDS = 0.02
+_GATHER_SECONDS = 0.01  # large bodies make the loop's turns long
 # Past these, a batch keeps its first request waiting for its last, and takes much memory.
 _BATCH_SECONDS = 0.1
 _BATCH_BYTES = 64 << 20
@@ -116,13 +117,15 @@ class Scheduler:
             # An error's traceback holds this frame, and the future would hold the error in turn.
             del future
 
-    def _gather(self, seen: int = 0) -> None:
+    def _gather(self, seen: int = 0, since: float = 0.0) -> None:
         """Callers that were answered together come back together: let the loop read them all."""
         waiting = len(self._waiting)
         if self._had_company and seen < waiting < self._loaded.max_batch_size:
-            self._loop.call_soon(self._gather, waiting)
-        else:
-            self._dispatch()
+            now = time.perf_counter()
+            if not since or now - since < _GATHER_SECONDS:
+                self._loop.call_soon(self._gather, waiting, since or now)
+                return
+        self._dispatch()
 
     def _dispatch(self, run: _Run | None = None) -> None:
         if (run := run or self._next_run()) is None:
