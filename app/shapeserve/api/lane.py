@@ -131,12 +131,8 @@ class Lane(Connection):
                 if opened is None or (loaded := inference.loaded_for(opened)) is None:
                     self._hand_over(request, body)
                     return
-                precedent, served, call, seconds = (
-                    None,
-                    loaded,
-                    opened,
-                    inference.seconds_for(opened),
-                )
+                precedent, served, call = None, loaded, opened
+                seconds = inference.seconds_for(call)
                 feeds, outputs = inference.decode(request, call, served)
                 inference.check(request, served, feeds)
                 if head.context:

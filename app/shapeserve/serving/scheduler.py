@@ -196,11 +196,7 @@ class Scheduler:
         for job in islice(self._waiting, 1, None):
             if rows + 1 > limit:
                 break
-            if (
-                job.kind == first.kind
-                and rows + job.rows <= limit
-                and not job.rows % kind.whole_rows
-            ):
+            if job.kind == first.kind and rows + job.rows <= limit and kind.may_merge(job):
                 jobs.append(job)
                 rows += job.rows
         return jobs, rows

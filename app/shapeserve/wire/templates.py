@@ -4,7 +4,6 @@ A template is learnt from one text that the general code handled, and declines w
 not sure of. It holds no tensor's values.
 """
 
-import contextvars
 import json
 import re
 from collections.abc import Iterator
@@ -16,7 +15,7 @@ import simdjson
 
 from shapeserve.errors import ShapeserveError
 from shapeserve.tensors.convert import cast
-from shapeserve.tensors.dtypes import FLOAT32, DType
+from shapeserve.tensors.dtypes import DType
 from shapeserve.tensors.signature import Feeds, Signature
 from shapeserve.wire.json_tensors import by_name, declared_dtype
 
@@ -27,7 +26,7 @@ _DATA = b'"data":['
 _N = ord("n")  # of "null", which is what orjson writes for NaN and the infinities
 _NUMBERS = {"d": np.dtype(np.float64), "i": np.dtype(np.int64)}
 _NUMPY = orjson.OPT_SERIALIZE_NUMPY
-_DECLINED = (ValueError, TypeError, RuntimeError, AttributeError, ArithmeticError, ShapeserveError)
+_DECLINED = (ValueError, TypeError, RuntimeError, AttributeError, ShapeserveError)
 
 
 class _Slot(NamedTuple):
@@ -46,8 +45,6 @@ class RequestTemplate:
     """For one thread."""
 
     _parser = simdjson.Parser()
-    _refusing_overflow = contextvars.Context()  # entering it is quicker than `np.errstate`
-    _refusing_overflow.run(np.seterr, over="raise")
 
     def __init__(self, opening: bytes, slots: list[_Slot]) -> None:
         self._opening, self._slots = opening, slots
@@ -105,10 +102,7 @@ class RequestTemplate:
             try:
                 numbers = self._parser.parse(text).as_buffer(of_type=code)  # type: ignore[union-attr]
                 array = np.frombuffer(numbers, _NUMBERS[code]).reshape(shape)
-                if dtype is FLOAT32:
-                    feeds[name] = self._refusing_overflow.run(array.astype, dtype.numpy)
-                else:
-                    feeds[name] = cast(array, dtype, name)
+                feeds[name] = cast(array, dtype, name)
             except _DECLINED:
                 return None
         return feeds if start == len(body) else None
