@@ -25,6 +25,11 @@ def pytest_configure(config):
         os.environ["SHAPESERVE_FAST_LANE"] = "false"
 
 
+def pytest_make_parametrize_id(val, argname):
+    # Bytes may hold a time or a nonce, and parallel workers must agree on every test's name.
+    return argname if isinstance(val, bytes) else None
+
+
 @pytest.fixture
 def serve():
     """Starts real server processes, and stops them when the test ends."""
