@@ -3,21 +3,18 @@
 import gzip
 import json
 import signal
-import socket
 import ssl
 import time
-from contextlib import contextmanager
-from http.client import HTTPResponse
 
 import numpy as np
 import pytest
 import trustme
 
-from tests.support.graphs import FOREVER, SLOW, graph, scale
+from tests.support.graphs import FOREVER, LOOKUP, SLOW, graph, scale
 from tests.support.server import Server, eventually, folder_of, output
+from tests.support.wire import LIVE, connect, post
 
 GROW = graph("(int64[N] x) => (float[] y) { y = ConstantOfShape(x) }")
-LIVE = b"GET /health/live HTTP/1.1\r\n\r\n"
 
 
 @pytest.fixture(scope="module")
@@ -27,50 +24,8 @@ def server(tmp_path_factory):
         yield server
 
 
-def post(document, *headers, model="m", version="1.1"):
-    body = document if isinstance(document, bytes) else json.dumps(document).encode()
-    lines = [f"POST /models/{model}/predict HTTP/{version}", f"Content-Length: {len(body)}"]
-    return "\r\n".join([*lines, *headers, "", ""]).encode() + body
-
-
 def double(number, *headers, **options):
     return post({"inputs": [[number]]}, *headers, **options)
-
-
-class Wire:
-    """One connection, whose replies are read by the standard library."""
-
-    def __init__(self, connection):
-        self.send = connection.sendall
-        self.stream = connection.makefile("rb")
-
-    def makefile(self, mode):
-        return self
-
-    def __getattr__(self, name):
-        return (lambda: None) if name == "close" else getattr(self.stream, name)
-
-    def reply(self):
-        response = HTTPResponse(self)
-        response.begin()
-        self.headers = dict(response.getheaders())
-        return response.status, json.loads(response.read())
-
-    def number(self):
-        status, document = self.reply()
-        assert status == 200, document
-        return document["outputs"]["y"]["data"][0][0]
-
-
-@contextmanager
-def connect(server, tls=None):
-    connection = socket.create_connection(("127.0.0.1", server.port), timeout=60)
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    if tls:
-        connection = tls.wrap_socket(connection, server_hostname="127.0.0.1")
-    wire = Wire(connection)
-    with connection, wire.stream:
-        yield wire
 
 
 def test_pipelined_requests_of_every_kind_are_answered_in_order(server):
@@ -292,3 +247,17 @@ def test_a_repeated_request_may_give_another_shape_or_nan(serve, tmp_path):
         assert output(server.predict("grow", [size])).shape == (size,)
     roots = [output(server.predict("root", [x])) for x in (4, 4, 4, 4, -1, 9)]
     np.testing.assert_array_equal(np.ravel(roots), [2, 2, 2, 2, np.nan, 3])
+
+
+def test_requests_that_come_one_at_a_time_are_counted_and_may_fail(serve, tmp_path):
+    server = serve(folder_of(tmp_path, m=LOOKUP))
+    rows = [[1, 2]] * 30 + [[1, 99], [3, 4]]
+
+    statuses = [server.predict("m", ids).status_code for ids in rows]
+
+    assert statuses == [200] * 30 + [400, 200]
+    assert server.metric("requests_total", outcome="ok") == 31
+    assert [server.metric(f"batch_size_{part}") for part in ("count", "sum")] == [32, 64]
+    assert server.metric("queue_depth") == 0
+    [statistics] = server.get("/v2/models/m/stats").json()["model_stats"]
+    assert (statistics["execution_count"], statistics["inference_count"]) == (31, 62)

@@ -1,5 +1,6 @@
 """A template either declines a text, or agrees with the general decoder and encoder."""
 
+import io
 import json
 import re
 
@@ -16,6 +17,8 @@ from shapeserve.wire.json_reply import dumps, encode_outputs
 from shapeserve.wire.json_tensors import decode_inputs
 from shapeserve.wire.json_text import parse_generally
 from shapeserve.wire.limits import Limits
+from shapeserve.wire.numpy_files import decode_numpy
+from shapeserve.wire.raw_templates import RawTemplate
 from shapeserve.wire.templates import ReplyTemplate, RequestTemplate
 
 LIMITS = Limits(1 << 20, 1 << 20, 8, 1000)
@@ -88,3 +91,19 @@ def test_what_a_reply_template_writes_is_what_the_encoder_writes(dtype, data):
     results = {name: data.draw(arrays.arrays(dtype, shapes)) for name in names}
 
     assert template.write(results) in (None, dumps(encode_outputs(results, gives)))
+
+
+@settings(max_examples=300)
+@given(st.sampled_from(["f2", "f4", "f8", "i1", "i8", "u8"]).map(np.dtype), st.data())
+def test_what_a_raw_template_reads_is_what_the_decoder_reads(dtype, data):
+    takes = Signature([Port("x", parse_dtype(dtype), Shape(None))], [])
+    np.save(buffer := io.BytesIO(), np.ones(data.draw(arrays.array_shapes(min_dims=0)), dtype))
+    body = bytearray(buffer.getvalue())
+    template = RawTemplate.learn(body, decode_numpy(body, takes, LIMITS))
+    assert template.read(body)["x"].all()
+    at = data.draw(st.integers(0, len(body)) | st.just(len(body) - 1))
+    body = body[:at] + data.draw(st.binary(max_size=2)) + body[at + 1 :]
+
+    if (feeds := template.read(body)) is not None:
+        expected = decode_numpy(body, takes, LIMITS)["x"]
+        np.testing.assert_array_equal(feeds["x"], expected, strict=True)

@@ -29,6 +29,7 @@ SMALL_BYTES = 64 << 10
 
 # Most requests end sooner than this, and then never pay for a second timer or a task.
 _PATIENCE_SECONDS = 0.02
+_LULL_SECONDS = 0.005
 _REQUEST_ID = re.compile(rb"[\w.:=/+-]{1,128}")
 _ERROR_HEADERS = {401: [(b"www-authenticate", b"Bearer")], 503: [(b"retry-after", b"1")]}
 
@@ -66,6 +67,7 @@ class Intake:
         self.limits = settings.limits
         self.always_fits = min(SMALL_BYTES, settings.max_body_bytes)
         self.held_bytes = 0
+        self._last_connection, self._last_at = 0, 0.0
         self.restart()
 
     def restart(self) -> None:
@@ -75,6 +77,12 @@ class Intake:
 
     def new_request_id(self) -> bytes:
         return b"%s-%x" % (self._prefix, next(self._numbers))
+
+    def comes_alone(self, connection: object, now: float) -> bool:
+        """Notes a request, and says whether no other connection has lately sent one."""
+        alone = id(connection) == self._last_connection or now - self._last_at > _LULL_SECONDS
+        self._last_connection, self._last_at = id(connection), now
+        return alone
 
 
 class Exchange:
@@ -119,16 +127,20 @@ class Exchange:
                 raise
             raise vigil.error() from None
 
-    def expect_body(self, size: int) -> None:
-        """Refuse a declared size that there is no room for."""
+    def reserve_body(self, size: int) -> bool:
+        """Hold a body's bytes before they come, while that leaves most of the budget to others."""
         if size > self._intake.always_fits:
             self._intake.limits.check_body(size)
-            self._check_room(size)
+            if self._intake.held_bytes + size > self._intake.settings.max_queue_bytes // 4:
+                return False
+            self.hold(size)
+        return True
 
     async def read_body(self) -> bytes:
         """The whole body. Call inside `bounded`."""
         limits = self._intake.limits
-        self.expect_body(int(self.headers.get(b"content-length", 0)))
+        limits.check_body(declared := int(self.headers.get(b"content-length", 0)))
+        self._check_room(declared)
         chunks, size = [], 0
         async for chunk in self._chunks():
             chunks.append(chunk)

@@ -5,7 +5,7 @@ from typing import Any
 
 import httptools
 
-from shapeserve.api.exchange import SMALL_BYTES, given_request_id
+from shapeserve.api.exchange import given_request_id
 from shapeserve.api.inference import LARGE_BYTES, Route
 from shapeserve.api.routes import predict
 from shapeserve.wire.binary import HEADER_LENGTH
@@ -14,7 +14,8 @@ END_OF_HEAD = b"\r\n\r\n"
 MAX_HEAD_BYTES = 8 << 10
 
 _UNUSUAL = frozenset((b"transfer-encoding", b"content-encoding", b"expect", b"upgrade"))
-_MEANINGFUL = (b"accept", b"authorization", b"content-type")  # the starts of such headers' names
+_MEANINGFUL = (b"accept", b"authorization", b"content-type", HEADER_LENGTH)  # how such names start
+_ALIGNMENT = 16
 
 
 class Head:
@@ -23,9 +24,10 @@ class Head:
     route: Route
     scope: dict[str, Any]  # the part of an ASGI scope that the head decides
     request_id: bytes | None
+    context: bytes  # all that the answer depends on, besides the body
     size = 0
-    keep_alive = is_plain = False
-    context: bytes | None = None  # all that a short JSON body's answer depends on, besides itself
+    padding = 0  # before the body, so that the raw tensors after its JSON are aligned
+    keep_alive = is_plain = is_framed = False
 
     def __init__(self, text: bytes) -> None:
         self.text, self.url = text, b""
@@ -53,6 +55,8 @@ def usual_head(text: bytes) -> Head | None:
     try:
         head = Head(text)
         head.size = int(head.headers[b"content-length"])
+        head.is_framed = HEADER_LENGTH in head.headers
+        head.padding = -int(head.headers.get(HEADER_LENGTH, 0)) % _ALIGNMENT
     except (httptools.HttpParserError, httptools.HttpParserUpgrade, KeyError, ValueError):
         return None
     if not (head.is_plain and 0 < head.size <= LARGE_BYTES and _UNUSUAL.isdisjoint(head.headers)):
@@ -64,9 +68,6 @@ def usual_head(text: bytes) -> Head | None:
         return None
     head.route, head.scope = route, {"method": "POST", "path": path.decode(), "query_string": query}
     head.request_id = given_request_id(head.headers)
-    if head.size <= SMALL_BYTES and HEADER_LENGTH not in head.headers:
-        lines = [
-            b"%b:%b" % line for line in head.headers.items() if line[0].startswith(_MEANINGFUL)
-        ]
-        head.context = b"\n".join([head.url, *lines])
+    lines = [b"%b:%b" % line for line in head.headers.items() if line[0].startswith(_MEANINGFUL)]
+    head.context = b"\n".join([head.url, *lines])
     return head

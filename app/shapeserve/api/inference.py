@@ -12,6 +12,7 @@ from shapeserve.errors import ShapeserveError
 from shapeserve.serving.registry import Registry
 from shapeserve.serving.served import Served
 from shapeserve.tensors.signature import Feeds, Signature
+from shapeserve.wire import Body
 from shapeserve.wire.binary import HEADER_LENGTH
 from shapeserve.wire.compression import GZIP_MAGIC, expand
 from shapeserve.wire.limits import Limits
@@ -43,7 +44,7 @@ class Call(Protocol):
 class Route(NamedTuple):
     """A protocol, and what the path itself says."""
 
-    open: Callable[[Exchange, bytes, Limits, str | None, str | None], Call]
+    open: Callable[[Exchange, Body, Limits, str | None, str | None], Call]
     model: str | None = None
     version: str | None = None
 
@@ -86,7 +87,7 @@ class Inference:
                 exchange.version = entry.served.version
                 entry.served.scheduler.check_room()
 
-    def open(self, exchange: Exchange, route: Route, body: bytes) -> Call:
+    def open(self, exchange: Exchange, route: Route, body: Body) -> Call:
         call = route.open(exchange, body, self._limits, route.model, route.version)
         if call.model in self._registry.entries:
             exchange.model = call.model or ""
@@ -127,7 +128,7 @@ class Inference:
         return size
 
 
-def is_compressed(exchange: Exchange, body: bytes) -> bool:
+def is_compressed(exchange: Exchange, body: Body) -> bool:
     # Raw tensors can start with any bytes; no other body starts as gzip does.
     return b"content-encoding" in exchange.headers or (
         body.startswith(GZIP_MAGIC) and HEADER_LENGTH not in exchange.headers

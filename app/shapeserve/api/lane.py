@@ -13,6 +13,7 @@ from starlette.types import Scope
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE
 
 from shapeserve.api.app import failure_reply
+from shapeserve.api.arrival import Arrival
 from shapeserve.api.connection import Connection
 from shapeserve.api.exchange import JSON, ClientGone, Exchange, Intake, Reply, deadline_exceeded
 from shapeserve.api.heads import END_OF_HEAD, MAX_HEAD_BYTES, Head, usual_head
@@ -21,6 +22,7 @@ from shapeserve.api.precedents import Precedent
 from shapeserve.errors import ShapeserveError
 from shapeserve.serving.batches import Job, Outcome
 from shapeserve.serving.served import Served
+from shapeserve.wire import Body
 
 _LINE = b"%b: %b\r\n"
 _JSON_OK = STATUS_LINE[200] + _LINE % (b"content-type", JSON)
@@ -50,9 +52,8 @@ class _Request(Exchange):
 class Lane(Connection):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         self._request: _Request | None = None  # from its head until its reply
-        self._chunks: list[bytes] = []
-        self._missing = 0  # bytes of its body
-        self._queued: tuple[Job, Served, Call, float, Precedent | None] | None = None
+        self._arrival: Arrival | None = None  # its body, until that is whole
+        self._queued: tuple[Job | None, Served, Call, float, Precedent | None] | None = None
         self._alarm: asyncio.TimerHandle | None = None
         self._alarm_at = 0.0
         self._dated: object = None
@@ -62,6 +63,8 @@ class Lane(Connection):
         self._intake, self._report = app.intake, app.reporter.report
         super().connection_made(transport)
         self._addresses = {"client": self.client, "server": self.server}
+        is_encrypted = transport.get_extra_info("sslcontext") is not None
+        self._descriptor = None if is_encrypted else transport.get_extra_info("socket").fileno()
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
@@ -71,8 +74,8 @@ class Lane(Connection):
             self._fail(self._request, ClientGone())
 
     def data_received(self, data: bytes) -> None:
-        if self._missing and self._request is not None:
-            self._gather(self._request, data)
+        if self._arrival is not None and self._request is not None:
+            self._gather(self._request, self._arrival, data)
             return
         is_idle = not self.in_message and (self.cycle is None or self.cycle.response_complete)
         end = data.find(END_OF_HEAD, 0, MAX_HEAD_BYTES) if data[:5] == b"POST " else -1
@@ -84,46 +87,49 @@ class Lane(Connection):
         self._header_bytes = -1
         request = _Request(self._intake, head, self._addresses)
         self._request = self.cycle = request  # type: ignore[assignment]
-        body = data[end + 4 :]
-        if len(body) == head.size <= self._intake.always_fits:
-            self._start(request, body)
+        if len(data) - end - 4 == head.size <= self._intake.always_fits and not head.padding:
+            self._start(request, data[end + 4 :])
+        elif self._may_await_body(request):
+            self._arrival = Arrival(head.size, head.padding, self._descriptor)
+            self._gather(request, self._arrival, memoryview(data)[end + 4 :])
         else:
-            self._missing = head.size
-            self._gather(request, body)
+            self._hand_over(request, data[end + 4 :])
 
-    def _gather(self, request: _Request, chunk: bytes) -> None:
-        is_first = not self._chunks
-        self._chunks.append(chunk)
-        self._missing -= len(chunk)
+    def _may_await_body(self, request: _Request) -> bool:
         try:
-            if is_first:
-                self._inference.admit(request, request.head.route)
-                request.expect_body(request.head.size)
-            if request.head.size > self._intake.always_fits:
-                request.hold(len(chunk))
+            self._inference.admit(request, request.head.route)
+            return request.reserve_body(request.head.size)
         except ShapeserveError:
-            self._missing = -1  # uvicorn's way refuses it, and reads past the rest
-        if self._missing < 0:
-            self._hand_over(request, b"".join(self._chunks))
-        elif not self._missing:
-            body, self._chunks = b"".join(self._chunks), []
-            self._start(request, body)
+            return False  # uvicorn's way refuses it, and reads past the rest
 
-    def _hand_over(self, request: _Request, body: bytes) -> None:
+    def _gather(self, request: _Request, arrival: Arrival, piece: bytes | memoryview) -> None:
+        if len(piece) > arrival.missing:
+            self._hand_over(request, arrival.received() + piece)
+            return
+        arrival.add(piece)
+        if not arrival.missing:
+            self._arrival = None
+            self._start(request, arrival.body)
+
+    def _hand_over(self, request: _Request, body: Body) -> None:
         request.release()
-        self._request = self.cycle = None  # type: ignore[assignment]
-        self._chunks, self._missing = [], 0
+        self._request = self._arrival = self.cycle = None  # type: ignore[assignment]
         super().data_received(b"".join([request.head.text, END_OF_HEAD, body]))
         if not request.keep_alive:  # perhaps because a drain has begun
             self.shutdown()
 
-    def _start(self, request: _Request, body: bytes) -> None:
+    def _start(self, request: _Request, body: Body) -> None:
         inference, head = self._inference, request.head
+        alone = self._intake.comes_alone(self, request.started)
         try:
-            if head.context and (known := self._precedents.recall(head.context, body)):
+            if known := self._precedents.recall(head, body):
                 precedent, served, feeds = known
                 call, outputs, seconds = precedent.call, precedent.outputs, precedent.seconds
                 request.model, request.version = served.id, served.version
+                if alone and precedent.is_brief and served.scheduler.idle:
+                    self._queued = None, served, call, seconds, precedent
+                    precedent.is_brief = served.scheduler.run_now(feeds, outputs, self._finish)
+                    return
             else:
                 inference.admit(request, head.route)
                 plain = not is_compressed(request, body)
@@ -135,12 +141,13 @@ class Lane(Connection):
                 seconds = inference.seconds_for(call)
                 feeds, outputs = inference.decode(request, call, served)
                 inference.check(request, served, feeds)
-                if head.context:
-                    self._precedents.learn(head.context, body, call, served, feeds)
+                self._precedents.learn(head, body, call, served, feeds)
             job = served.scheduler.submit(feeds, outputs, self._finish)
         except Exception as error:
             self._fail(request, error)
             return
+        if alone and precedent:
+            precedent.is_brief = served.scheduler.is_brief(job)
         self._queued = job, served, call, seconds, precedent
         if self._alarm is None or job.queued_at + seconds < self._alarm_at:
             self._set_alarm(job.queued_at + seconds)
@@ -173,10 +180,9 @@ class Lane(Connection):
             self._reply(request, work.result())
 
     def _fail(self, request: _Request, error: Exception) -> None:
-        if self._queued is not None:
-            job, served, *_ = self._queued
-            served.scheduler.drop(job)
-        self._chunks, self._missing = [], 0
+        if self._queued is not None and (job := self._queued[0]):
+            self._queued[1].scheduler.drop(job)
+        self._arrival = None
         self._reply(request, failure_reply(request, error))
 
     def _reply(self, request: _Request, reply: Reply) -> None:
@@ -210,8 +216,8 @@ class Lane(Connection):
 
     def _ring(self) -> None:
         self._alarm = None
-        if self._request is not None and self._queued is not None:
-            job, _, _, seconds, _ = self._queued
+        if self._request is not None and self._queued is not None and (job := self._queued[0]):
+            seconds = self._queued[3]
             if job.queued_at + seconds > self._alarm_at:
                 self._set_alarm(job.queued_at + seconds)
             else:
@@ -219,8 +225,8 @@ class Lane(Connection):
 
     def _inspect(self) -> None:
         cycle: object = self.cycle
-        if self._missing and self._request is not None:
-            self._hand_over(self._request, b"".join(self._chunks))
+        if self._arrival is not None and self._request is not None:
+            self._hand_over(self._request, self._arrival.received())
         elif type(cycle) is _Request and cycle.response_complete and not self.in_message:
             self.on_response_complete()  # starts the idle timer, which each reply is spared
             self.cycle = None  # type: ignore[assignment]

@@ -9,6 +9,7 @@ from shapeserve.api.schemas import PredictRequest, read_envelope
 from shapeserve.errors import InvalidRequest, quote
 from shapeserve.serving.served import Served
 from shapeserve.tensors.signature import Feeds, Signature
+from shapeserve.wire import Body
 from shapeserve.wire.json_reply import encode_outputs
 from shapeserve.wire.json_tensors import decode_inputs
 from shapeserve.wire.json_text import parse_json
@@ -26,7 +27,7 @@ class NativeCall:
     def __init__(
         self,
         exchange: Exchange,
-        body: bytes,
+        body: Body,
         limits: Limits,
         model: str | None,
         version: str | None,
@@ -62,7 +63,7 @@ class NativeCall:
 
     def decode(self, signature: Signature) -> Feeds:
         inputs, self._inputs = self._inputs, None  # the parsed body is larger than its arrays
-        if type(inputs) is bytes:
+        if isinstance(inputs, Body):
             return decode_numpy(inputs, signature, self._limits)
         return decode_inputs(inputs, signature, self._limits)
 

@@ -11,6 +11,7 @@ from shapeserve.api.schemas import read_envelope
 from shapeserve.errors import InvalidRequest, InvalidValue, listing, quote
 from shapeserve.serving.served import Served
 from shapeserve.tensors.signature import Feeds, Signature, Value
+from shapeserve.wire import Body
 from shapeserve.wire.json_reply import encode_data
 from shapeserve.wire.json_tensors import decode_inputs
 from shapeserve.wire.json_text import parse_json, plain
@@ -34,7 +35,7 @@ class PredictV1Call:
     def __init__(
         self,
         exchange: Exchange,
-        body: bytes,
+        body: Body,
         limits: Limits,
         model: str | None,
         version: str | None,

@@ -71,7 +71,7 @@ class Scheduler:
         self._lock = meter.lock  # for the queue too; a version keeps its meter through a resize
         self._waiting: dict[Job, None] = {}
         self._running: dict[RunControl, list[Job]] = {}
-        self._idle = loaded.instances
+        self.idle = loaded.instances  # how many more runs may start
         self._had_company = False
         self._kinds: dict[Hashable, _Kind] = {}
 
@@ -89,10 +89,38 @@ class Scheduler:
         with self._lock:
             self._waiting[job] = None
             self._meter.queued(1)
-            if self._idle:
-                self._idle -= 1
+            if self.idle:
+                self.idle -= 1
                 self._loop.call_soon(self._gather)
         return job
+
+    def is_brief(self, job: Job) -> bool:
+        """Whether its like has lately run in less time than queueing it is worth."""
+        kind = self._kinds.get(job.kind) if self._may_inline else None
+        seconds = kind.seconds(job.rows, wide=False) if kind else None
+        return seconds is not None and seconds < _HOP_SECONDS
+
+    def run_now(
+        self, feeds: Feeds, outputs: tuple[str, ...], deliver: Callable[[Outcome], None]
+    ) -> bool:
+        """For brief feeds with no company: answer first, and keep the books afterwards.
+
+        Returns whether their like is still brief.
+        """
+        job = Job(feeds, outputs, deliver)
+        [outcome] = self._batcher.execute(self._loaded.program, [job], None)
+        seconds = time.perf_counter() - job.queued_at
+        deliver(outcome)
+        self._batcher.classify(job)
+        self._activity.has_loop_to_itself(self, job.queued_at)
+        with self._lock:
+            self._meter.queued(1)
+            self._meter.started(job.rows, [0.0])
+            if isinstance(outcome, Exception) or (kind := self._kinds.get(job.kind)) is None:
+                return False
+            kind.record(job.rows, False, seconds)
+        self._meter.ran(1, job.rows, seconds)
+        return self.is_brief(job)
 
     def drop(self, job: Job) -> None:
         """Forget a job, and stop a run that nobody else needs."""
@@ -138,7 +166,7 @@ class Scheduler:
             if self._waiting:
                 self._loop.call_soon(self._gather)
             else:
-                self._idle += 1
+                self.idle += 1
 
     def _work(self, run: _Run | None) -> None:
         """Takes its next batch itself: under a flood, one turn of the loop outlasts many runs."""
@@ -159,7 +187,7 @@ class Scheduler:
     def _next_run(self) -> _Run | None:
         with self._lock:
             if not self._waiting:
-                self._idle += 1
+                self.idle += 1
                 return None
             first = next(iter(self._waiting))
             if (kind := self._kinds.get(first.kind)) is None:

@@ -1,1 +1,3 @@
 """Arrays to and from the bytes of requests and replies."""
+
+Body = bytes | bytearray

@@ -15,6 +15,7 @@ import simdjson
 from shapeserve.errors import InvalidRequest, TooLarge, quote
 from shapeserve.tensors.convert import MAX_RANK, cast, from_lists, holds_integers_exactly
 from shapeserve.tensors.dtypes import Array, DType
+from shapeserve.wire import Body
 from shapeserve.wire.limits import Limits
 
 _MAX_KEYS = 256  # simdjson finds a key by scanning
@@ -65,7 +66,7 @@ def plain(value: Any) -> Any:
     return value.tolist() if type(value) is Block else value
 
 
-def parse_json(body: bytes, limits: Limits) -> Any:
+def parse_json(body: Body, limits: Limits) -> Any:
     if not body.startswith(b'{"'):  # the usual start, which no other encoding has
         body = _as_utf8(body)
     containers = _count_containers(body, limits)
@@ -80,12 +81,12 @@ def parse_json(body: bytes, limits: Limits) -> Any:
     return parse_generally(body, limits)
 
 
-def _as_utf8(body: bytes) -> bytes:
+def _as_utf8(body: Body) -> Body:
     encoding = json.detect_encoding(body)
     return body if encoding == "utf-8" else _decode(body, encoding).encode()
 
 
-def _count_containers(body: bytes, limits: Limits) -> int:
+def _count_containers(body: Body, limits: Limits) -> int:
     if len(body) < _LONG_BYTES:
         count = body.count(b"[") + body.count(b"{")
     else:
@@ -99,7 +100,7 @@ def _count_containers(body: bytes, limits: Limits) -> int:
     return count
 
 
-def _count_in_long(body: bytes, mark: bytes) -> int:
+def _count_in_long(body: Body, mark: bytes) -> int:
     """`bytes.count` looks at each byte. A search skips ahead, and numpy takes many at once."""
     start = 0
     for count in range(len(body) // _BYTES_A_SEARCH):
@@ -163,7 +164,7 @@ def _nested_lists(array: Any, rank: int) -> list[Any]:
     return list(iter(array)) if rank == 1 else [_nested_lists(inner, rank - 1) for inner in array]
 
 
-def parse_generally(body: bytes, limits: Limits) -> Any:
+def parse_generally(body: Body, limits: Limits) -> Any:
     """The reference for `parse_json`: plain lists, any spelling of NaN, and exact integers."""
     body = _as_utf8(body)
     _count_containers(body, limits)
@@ -187,7 +188,7 @@ def parse_generally(body: bytes, limits: Limits) -> Any:
         raise InvalidRequest("the body holds an integer of thousands of digits") from error
 
 
-def _decode(body: bytes, encoding: str) -> str:
+def _decode(body: Body, encoding: str) -> str:
     try:
         return body.decode(encoding)
     except UnicodeDecodeError as error:
@@ -196,7 +197,7 @@ def _decode(body: bytes, encoding: str) -> str:
         ) from error
 
 
-def _depth(body: bytes) -> int:
+def _depth(body: Body) -> int:
     brackets = np.frombuffer(_STRING.sub(b"", body).translate(None, _NOT_BRACKETS), np.int8)
     level = deepest = 0
     for start in range(0, len(brackets), 1 << 20):

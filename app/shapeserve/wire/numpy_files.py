@@ -16,6 +16,7 @@ from numpy.lib import format as npy
 from shapeserve.errors import InvalidRequest, quote
 from shapeserve.tensors.dtypes import Array, widen
 from shapeserve.tensors.signature import Feeds, Signature, Value
+from shapeserve.wire import Body
 from shapeserve.wire.limits import Limits
 
 _NPY_MAGIC = b"\x93NUMPY"
@@ -34,7 +35,7 @@ _BAD_ZIP = (
 )
 
 
-def decode_numpy(body: bytes, signature: Signature, limits: Limits) -> Feeds:
+def decode_numpy(body: Body, signature: Signature, limits: Limits) -> Feeds:
     """An `.npy` is the only input; an `.npz` holds inputs by name."""
     arrays = {"arr_0": read_npy(body)} if body.startswith(_NPY_MAGIC) else read_npz(body, limits)
     if list(arrays) == ["arr_0"] and "arr_0" not in signature.inputs:  # numpy's name for no name
@@ -44,12 +45,12 @@ def decode_numpy(body: bytes, signature: Signature, limits: Limits) -> Feeds:
     return signature.convert(arrays)
 
 
-def read_npy(body: bytes, what: str = "the body") -> Array:
+def read_npy(body: Body, what: str = "the body") -> Array:
     """A view of the body, so a header cannot ask for more memory than was sent."""
     try:
         width = 2 if body[6:7] == b"\x01" else 4  # of the header's length, by the format's version
         start = 8 + width + int.from_bytes(body[8 : 8 + width], "little")
-        shape, fortran_order, dtype = _read_header(body[:start])
+        shape, fortran_order, dtype = _read_header(bytes(body[:start]))
         if dtype.hasobject:
             raise ValueError("it holds pickled objects; save text with dtype=str")
         size, sent = math.prod(shape) * dtype.itemsize, len(body) - start
@@ -74,7 +75,7 @@ def _read_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
         return _HEADER_READERS[min(major, 2)](stream)
 
 
-def read_npz(body: bytes, limits: Limits) -> dict[str, Array]:
+def read_npz(body: Body, limits: Limits) -> dict[str, Array]:
     arrays = {}
     try:
         with zipfile.ZipFile(io.BytesIO(body)) as archive:

@@ -17,6 +17,7 @@ from shapeserve.errors import ShapeserveError
 from shapeserve.tensors.convert import cast
 from shapeserve.tensors.dtypes import DType
 from shapeserve.tensors.signature import Feeds, Signature
+from shapeserve.wire import Body
 from shapeserve.wire.json_tensors import by_name, declared_dtype
 
 NOT_PUNCTUATION = b"0123456789+-.eE \t\r\n"
@@ -50,7 +51,7 @@ class RequestTemplate:
         self._opening, self._slots = opening, slots
 
     @staticmethod
-    def may_fit(body: bytes, feeds: Feeds) -> bool:
+    def may_fit(body: Body, feeds: Feeds) -> bool:
         """A quick look: plain UTF-8 JSON, and tensors of numbers."""
         if not (feeds and body.startswith(b"{")) or b"\\" in body or b"\0" in body:
             return False
@@ -87,7 +88,7 @@ class RequestTemplate:
             slots.append(_Slot(port.name, port.dtype, shape, code, nested, after, after.find(b'"')))
         return cls(body[:until], slots[::-1])
 
-    def read(self, body: bytes) -> Feeds | None:
+    def read(self, body: Body) -> Feeds | None:
         if not body.startswith(self._opening):
             return None
         start, feeds = len(self._opening), {}
@@ -108,7 +109,7 @@ class RequestTemplate:
         return feeds if start == len(body) else None
 
 
-def _differs(text: bytes, punctuation: bytes) -> bool:
+def _differs(text: Body, punctuation: bytes) -> bool:
     return text.translate(None, NOT_PUNCTUATION) != punctuation
 
 

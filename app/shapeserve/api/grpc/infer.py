@@ -18,6 +18,7 @@ from shapeserve.serving.served import Served
 from shapeserve.tensors.convert import MAX_RANK, cast
 from shapeserve.tensors.dtypes import Array
 from shapeserve.tensors.signature import Feeds, Port, Signature
+from shapeserve.wire import Body
 from shapeserve.wire.binary import encode_block
 from shapeserve.wire.json_tensors import declared_dtype
 from shapeserve.wire.limits import Limits
@@ -42,7 +43,7 @@ class GrpcCall(InferCall):
     def __init__(
         self,
         exchange: Exchange,
-        body: bytes,
+        body: Body,
         limits: Limits,
         model: str | None,
         version: str | None,

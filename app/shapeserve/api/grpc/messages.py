@@ -8,6 +8,7 @@ from google.protobuf.message import DecodeError
 
 from shapeserve.errors import InvalidRequest, TooLarge
 from shapeserve.protos import Message
+from shapeserve.wire import Body
 
 # Two bytes make an empty message, which takes dozens in memory. Count them in all but small bodies.
 _UNCOUNTED_BYTES = 256 << 10
@@ -15,7 +16,7 @@ _MAX_FIELDS = 1 << 16
 _VARINT, _LENGTH_DELIMITED, _FIXED_BYTES = 0, 2, {1: 8, 5: 4}
 
 
-def parse(kind: Message, body: bytes) -> Message:
+def parse(kind: Message, body: Body) -> Message:
     try:
         if len(body) > _UNCOUNTED_BYTES:
             _check_count(_fields(memoryview(body), kind.DESCRIPTOR))

@@ -15,12 +15,14 @@ from shapeserve.serving.served import Served
 from shapeserve.tensors.convert import cast
 from shapeserve.tensors.dtypes import STRING, Array
 from shapeserve.tensors.signature import Feeds, Port, Signature, Value
+from shapeserve.wire import Body
 from shapeserve.wire.binary import HEADER_LENGTH, decode_block, view_block
 from shapeserve.wire.json_reply import dumps, encode_data
 from shapeserve.wire.json_tensors import decode_value, named_tensors
 from shapeserve.wire.json_text import parse_json, plain
 from shapeserve.wire.limits import Limits
 
+_NO_BLOCKS = memoryview(b"")
 _WINDOW_BITS = {b"gzip": 16 + zlib.MAX_WBITS, b"deflate": zlib.MAX_WBITS}
 # Less gains nothing, and tritonclient refuses to expand more.
 _COMPRESSED_BYTES = range(1 << 10, 32 << 20)
@@ -30,13 +32,13 @@ class OpenInferenceCall(InferCall):
     _id: str | None = None
     _inputs: Any = None
     _is_raw = _all_binary = False
-    _blocks = memoryview(b"")
+    _blocks = _NO_BLOCKS
     _used = 0  # of the blocks' bytes
 
     def __init__(
         self,
         exchange: Exchange,
-        body: bytes,
+        body: Body,
         limits: Limits,
         model: str | None,
         version: str | None,
@@ -59,10 +61,15 @@ class OpenInferenceCall(InferCall):
         self._all_binary = request.parameters is not None and request.parameters.binary_data_output
 
     def decode(self, signature: Signature) -> Feeds:
+        try:
+            return self._decode(self._inputs, signature)
+        finally:  # the parsed body is larger than its arrays, and a call may outlive its request
+            self._inputs, self._blocks = None, _NO_BLOCKS
+
+    def _decode(self, inputs: Any, signature: Signature) -> Feeds:
         if self._is_raw:
             port = signature.only_input()
             return {port.name: _decode_raw(self._blocks, port)}
-        inputs, self._inputs = self._inputs, None  # the parsed body is larger than its arrays
         if type(inputs) is not list and type(inputs := plain(inputs)) is not list:
             raise InvalidRequest("'inputs' is a list of tensors, each with a name, shape and data")
         feeds = {}
