@@ -105,17 +105,20 @@ def test_the_body_limit_replaces_grpcs_own(client):
 
 @pytest.mark.parametrize("outcome", ["deadline_exceeded", "abandoned"])
 def test_a_run_stops_when_its_client_gives_up(server, client, outcome):
-    runs = server.metric("batch_size_count", model="slow")
     before = server.metric("requests_total", model="slow", outcome=outcome)
-    client.call("ServerLive")
 
-    call = client.start("ModelInfer", FOREVER, timeout=60 if outcome == "abandoned" else 1)
-    if outcome == "abandoned":
-        eventually(lambda: server.metric("batch_size_count", model="slow") > runs)
-        call.cancel()
+    def is_stopped_and_counted():
+        runs = server.metric("batch_size_count", model="slow")
+        call = client.start("ModelInfer", FOREVER, timeout=60 if outcome == "abandoned" else 1)
+        if outcome == "abandoned":
+            eventually(lambda: server.metric("batch_size_count", model="slow") > runs)
+            call.cancel()
+        eventually(call.done)
+        assert client.infer("slow", steps=np.array(3)) == 3
+        return server.metric("requests_total", model="slow", outcome=outcome) > before
 
-    eventually(lambda: server.metric("requests_total", model="slow", outcome=outcome) > before)
-    assert client.infer("slow", steps=np.array(3)) == 3
+    # To a server that read the call late, the deadline looks like a cancellation.
+    eventually(is_stopped_and_counted)
 
 
 def test_a_stream_answers_in_order_and_outlives_a_mistake(client):

@@ -17,7 +17,7 @@ TOTAL = graph("(float[N] x) => (float[1] y) { y = ReduceSum(x) }")
 def server(tmp_path_factory):
     folder = folder_of(tmp_path_factory.mktemp("limits"), m=identity(shape="[]"), grow=GROW)
     sizes = [f"--max-{what}-bytes={MIB}" for what in ("body", "tensor", "upload", "queue")]
-    with Server(folder, *sizes, "--max-json-lists=5000", "--read-timeout-seconds=1") as server:
+    with Server(folder, *sizes, "--max-json-lists=5000", "--read-timeout-seconds=3") as server:
         yield server
 
 

@@ -20,7 +20,8 @@ def test_every_worker_reports_the_counts_of_all(serve, tmp_path):
     server.predict("made-up", [[1]])
 
     eventually(lambda: server.metric("requests_total") == 41)
-    assert len({reply.text for reply in on_every_worker(server, "GET", "/metrics")}) == 1
+    # A worker counts a request after its reply, so the other may be asked in between.
+    eventually(lambda: len({r.text for r in on_every_worker(server, "GET", "/metrics")}) == 1)
     assert server.metric("requests_total", model="m", outcome="ok") == 30
     assert server.metric("requests_total", model="m", outcome="shape_mismatch") == 10
     assert server.metric("requests_total", model="", outcome="not_found") == 1

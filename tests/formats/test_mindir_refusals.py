@@ -141,7 +141,7 @@ def any_companion(location):
 def assert_converts_or_refuses(model):
     """Quickly, in little memory, and to a well-formed graph if to any."""
     tracemalloc.start()
-    started = time.process_time()
+    started = time.thread_time()
     try:
         converted = convert(model, any_companion)
     except InvalidModel:
@@ -149,7 +149,7 @@ def assert_converts_or_refuses(model):
     finally:
         _, peak = tracemalloc.get_traced_memory()
         tracemalloc.stop()
-    assert time.process_time() - started < 2
+    assert time.thread_time() - started < 2
     assert peak < 16 << 20
     if converted is not None:
         for value in [*converted.graph.input, *converted.graph.output]:

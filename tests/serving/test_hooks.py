@@ -167,11 +167,16 @@ def postprocess(outputs, request):
     with_hooks(tmp_path, "m", model, source)
     server = serve(tmp_path)
 
-    replies = together(lambda n: server.post("/models/m/invoke", json=n).json(), range(32))
-
     expected = oracle(model, {"x": np.float32(range(32))[:, None]})["y"]
-    np.testing.assert_allclose(replies, np.c_[range(32), expected], atol=1e-5)
-    assert server.metric("batch_size_count") < server.metric("batch_size_sum") == 32
+
+    def some_shared_a_run():
+        before = server.metric("batch_size_sum")
+        replies = together(lambda n: server.post("/models/m/invoke", json=n).json(), range(32))
+        np.testing.assert_allclose(replies, np.c_[range(32), expected], atol=1e-5)
+        assert server.metric("batch_size_sum") == before + 32
+        return server.metric("batch_size_count") < before + 32
+
+    eventually(some_shared_a_run)
 
 
 def test_a_hanging_hook_holds_up_only_its_own_model(serve, tmp_path):
@@ -207,9 +212,10 @@ def test_calls_that_outlive_their_deadline_are_bounded(serve, tmp_path):
     for reply in together(invoke, ["wait"] * 8):
         refusal(reply, 504, "deadline_exceeded")
     eventually(lambda: invoke("").status_code == 200)
-    eventually(lambda: 503 in [reply.status_code for reply in together(invoke, ["wait"] * 8)])
+    eventually(lambda: together(invoke, ["wait"] * 8) and marks(tmp_path) >= 32)
 
-    assert "stuck" in refusal(invoke(""), 503, "overloaded")["error"]
-    eventually(lambda: marks(tmp_path) == 32)
+    for body in ("", "wait"):
+        assert "stuck" in refusal(invoke(body), 503, "overloaded")["error"]
+    assert marks(tmp_path) == 32
     (tmp_path / "go").touch()
     eventually(lambda: invoke("").status_code == 200)

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.crowd import on_every_worker, together, traffic
 from tests.support.graphs import naming_external_data, scale
-from tests.support.server import Server, folder_of, output, refusal
+from tests.support.server import Server, eventually, folder_of, output, refusal
 
 
 @pytest.fixture(scope="module")
@@ -119,10 +119,14 @@ def test_concurrent_changes_serialise(server):
 
 def test_no_request_fails_during_swaps_and_each_answer_is_its_versions(server):
     server.upload("swap", scale(1))
+    clients = 4
 
-    with traffic(lambda: server.predict("swap", [[1]])) as replies:
+    with traffic(lambda: server.predict("swap", [[1]]), clients) as replies:
         for version in range(2, 10):
             server.upload("swap", scale(version))
+            # Each client may have one request from before the swap.
+            enough = len(replies) + clients + 1
+            eventually(lambda enough=enough: len(replies) >= enough)
 
     assert all(output(reply).item() == int(reply.json()["version"]) for reply in replies)
     assert len({reply.json()["version"] for reply in replies}) > 4

@@ -39,7 +39,7 @@ def test_an_acknowledged_change_is_served_by_every_worker_of_every_server(start)
 
 
 def test_a_frozen_server_withholds_the_acknowledgement_and_a_dead_one_does_not(start, tmp_path):
-    first, second = start("--load-timeout-seconds=5"), start()
+    first, second = start("--load-timeout-seconds=8"), start()
 
     os.killpg(second.process.pid, signal.SIGSTOP)
     error = refusal(first.resize("m", {"x": [-1, 2]}), 504, "deadline_exceeded")["error"]

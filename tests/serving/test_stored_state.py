@@ -151,7 +151,9 @@ def test_changes_work_but_say_so_when_the_folder_cannot_be_written(serve, tmp_pa
 
 
 def test_servers_that_share_a_state_folder_converge(serve, tmp_path):
-    first, second = serve(tmp_path), serve(tmp_path)
+    # The first change makes the folder, so it may not wait for the second server. That one must
+    # then find it when asked, and not be halfway through a poll.
+    first, second = serve(tmp_path), serve(tmp_path, "--poll-seconds=3600")
 
     first.upload("m", scale(2))
     assert output(second.predict("m", [[1]])) == 2

@@ -11,6 +11,8 @@ from os import kill
 import httpx
 import numpy as np
 
+from tests.support.server import eventually, process_state
+
 
 def together(work, items):
     items = list(items)
@@ -21,15 +23,17 @@ def together(work, items):
 def on_every_worker(server, method, path, **options):
     """Replies from new connections until each worker has given one; request ids tell them apart."""
     replies, workers = {}, server.metric("workers")
-    for _ in range(200):
+
+    def all_answered():
         for reply in together(
             lambda _: server.request(method, path, headers={"connection": "close"}, **options),
             range(4),
         ):
             replies.setdefault(reply.headers["x-request-id"].partition("-")[0], reply)
-        if len(replies) >= workers:
-            return list(replies.values())
-    raise AssertionError("some worker never answered")
+        return len(replies) >= workers
+
+    eventually(all_answered, 60)
+    return list(replies.values())
 
 
 @contextmanager
@@ -66,6 +70,7 @@ def at_once(server, model, requests):
             connection.getresponse().read()
         kill(worker, signal.SIGSTOP)
         try:
+            eventually(lambda: process_state(worker) == "T")
             for connection, feeds in zip(connections, requests, strict=True):
                 inputs = {name: np.asarray(value).tolist() for name, value in feeds.items()}
                 connection.request(

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import closing
 from pathlib import Path
 
 import httpx
@@ -54,18 +55,48 @@ def refusal(reply, status, code):
     return reply.json()
 
 
+def process_state(pid):
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0]
+
+
 def is_alive(pid):
     try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+        return process_state(pid) != "Z"
     except OSError:
         return False
+
+
+class _OneThreadAConnection(httpx.BaseTransport):
+    """In a pool that threads share, httpx may close a connection that another has just taken."""
+
+    def __init__(self, verify):
+        self._tls, self._idle = httpx.create_ssl_context(verify, trust_env=False), []
+
+    def handle_request(self, request):
+        try:
+            transport = self._idle.pop()
+        except IndexError:
+            transport = httpx.HTTPTransport(self._tls)
+        try:
+            with closing(transport.handle_request(request)) as response:
+                response.read()
+            return response
+        finally:
+            self._idle.append(transport)
+
+    def close(self):
+        for transport in self._idle:
+            transport.close()
 
 
 class Server(httpx.Client):
     """The process, and a client for it."""
 
-    def __init__(self, path, *flags, env=None, wait=True, command=None, **client_options):
-        super().__init__(timeout=60, trust_env=False, **client_options)
+    def __init__(
+        self, path, *flags, env=None, wait=True, command=None, cwd=None, verify=True, **options
+    ):
+        transport = _OneThreadAConnection(verify)
+        super().__init__(timeout=60, trust_env=False, transport=transport, **options)
         self._log = tempfile.NamedTemporaryFile("a+")  # noqa: SIM115
         self._wait = wait
         self.process = subprocess.Popen(
@@ -73,6 +104,7 @@ class Server(httpx.Client):
             env=os.environ
             | {"SHAPESERVE_PORT": "0", "SHAPESERVE_WORKERS": "1", "SHAPESERVE_POLL_SECONDS": "0.1"}
             | (env or {}),
+            cwd=cwd,
             stdout=self._log,
             stderr=self._log,
             process_group=0,  # so that a server under `make` ends too
