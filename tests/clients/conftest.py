@@ -14,6 +14,7 @@ TRITON = "tritonclient[http,grpc]==2.75.0"
 PACKAGES = {
     "triton": [TRITON],
     "kserve": ["kserve==0.21.0"],
+    "mindspore": ["mindspore==2.10.0", "numpy<2"],
     "together": [TRITON, "--editable", f"{ROOT}[grpc]"],
 }
 

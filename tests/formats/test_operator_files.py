@@ -15,6 +15,7 @@ from shapeserve.formats.operators import compile_entry, entry_names, is_descript
 from shapeserve.formats.operators.table import OPERATORS
 from shapeserve.graph.ranges import read_ranges
 from tests.support.graphs import DIGITS, ROOT
+from tests.support.manual import example
 from tests.support.operators import ABSENT, build, entry, tensor, text
 
 X, SCALAR = tensor([2, 3]), tensor([])
@@ -290,5 +291,5 @@ def test_recognising_a_file_does_not_load_the_compiler():
 def test_the_manual_lists_every_operator_and_its_example_runs():
     page = (ROOT / "docs/operators.md").read_text()
     assert set(OPERATORS) <= set(re.findall(r"\w+", page))
-    example = re.findall(r"```json\n(.*?)```", page, re.DOTALL)[0]
-    assert build(example.encode()).run({"x": [[1, 2, 3, 4]]})["total"].tolist() == [10]
+    model = build(example("docs/operators.md", "[").encode())
+    assert model.run({"x": [[1, 2, 3, 4]]})["total"].tolist() == [10]

@@ -1,66 +1,49 @@
 """Each page's `python` and `console` blocks run in order, in a copy of the shipped files.
 
-In a `console` block, what follows a command must appear in its output, with `...` for anything.
-A block right after an HTML comment that starts with "not run" is left out. The `sh` blocks install
-the product or start a server: their flags are checked here, and test_packaging.py does the like.
+A block that needs more than that, and one in any other language, must be taken by a test of its
+own, in any suite, through `tests.support.manual.example`.
 """
 
-import os
+import ast
 import re
 import shutil
-import subprocess
-import sys
-import tomllib
 
 import pytest
 
 from shapeserve import Settings, errors
-from shapeserve.cluster.ray_settings import RaySettings
-from shapeserve.serving.model_config import ModelConfig
 from tests.support.graphs import ROOT
+from tests.support.manual import PAGES, blocks, check_step, example, steps
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCK = re.compile(r"(<!-- not run.*\n)?```(\w*)\n((?s:.*?))```")
-
-
-def blocks(page):
-    found = BLOCK.findall(page.read_text())
-    return [
-        (kind, code) for skip, kind, code in found if kind in ("python", "console") and not skip
-    ]
+CALL = re.compile(r"""\bexample\(("[\w/.-]+\.md", (?:"[^"]+"|'[^']+'))\)""")
+TAKEN = [
+    ast.literal_eval(arguments)
+    for file in ROOT.glob("tests/**/test_*.py")
+    for arguments in CALL.findall(file.read_text())
+]
 
 
-def squeezed(text):
-    return "".join(text.split())
+def left_to_run(page):
+    taken = [example(page, start) for name, start in TAKEN if name == page]
+    return [(kind, code) for kind, code in blocks(page) if code not in taken and kind != "mermaid"]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda p: p.name)
+@pytest.mark.parametrize("page", PAGES)
 def test_the_examples_work(page, serve, tmp_path, monkeypatch):
     for folder in ("models", "examples"):
         shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns(".*"))
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)
-    if "Bearer $SHAPESERVE_ADMIN_KEY" in page.read_text():
+    if "Bearer $SHAPESERVE_ADMIN_KEY" in PAGES[page].read_text():
         monkeypatch.setenv("SHAPESERVE_ADMIN_KEY", "key")
-    needs_server = any("localhost:8000" in code for _, code in blocks(page))
-    address = f"127.0.0.1:{serve('models').port}" if needs_server else ""
-    names = {}
+    left, names = left_to_run(page), {}
+    port = serve("models").port if any("localhost:8000" in code for _, code in left) else None
 
-    for kind, code in blocks(page):
-        code = code.replace("localhost:8000", address)
+    for kind, code in left:
+        assert kind in ("python", "console"), f"no test takes this `{kind}` block:\n{code}"
         if kind == "python":
-            exec(code, names)
-            continue
-        for step in re.split(r"^\$ ", code.replace("\\\n", ""), flags=re.MULTILINE)[1:]:
-            command, _, expected = step.partition("\n")
-            result = subprocess.run(
-                command, shell=True, capture_output=True, text=True, timeout=120
-            )
-            printed = result.stdout + result.stderr
-            pattern = ".*".join(map(re.escape, squeezed(expected).split("...")))
-            assert re.search(pattern, squeezed(printed)), (command, printed)
-            failed = result.returncode != 0 or '"error":"' in printed
-            assert failed == ("error" in expected), (command, printed)
+            exec(code.replace("localhost:8000", f"127.0.0.1:{port}"), names)
+        else:
+            for step in steps(code):
+                check_step(*step, port=port)
 
 
 def test_every_setting_and_error_code_is_documented():
@@ -71,7 +54,7 @@ def test_every_setting_and_error_code_is_documented():
     assert [n for n in errors.__all__ if f"`{getattr(errors, n).code}`" not in api] == []
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES.values(), ids=PAGES)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", page.read_text()):
         path = page.parent / target if target else page
@@ -79,15 +62,3 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text().lower(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings], target
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_settings_examples_are_accepted(page):
-    for _, kind, code in BLOCK.findall(page.read_text()):
-        if kind == "toml":
-            assert ModelConfig.model_validate(tomllib.loads(code)).model_fields_set
-        if kind == "sh":
-            for line in re.findall(r"^shapeserve serve .*", code, re.MULTILINE):
-                options = re.findall(r"--([\w-]+)", line.partition("#")[0])
-                known = {*Settings.model_fields, *RaySettings.model_fields}
-                assert {option.replace("-", "_") for option in options} <= known, line

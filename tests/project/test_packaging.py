@@ -11,6 +11,7 @@ import pytest
 import yaml
 
 from tests.support.graphs import DIGITS, ROOT
+from tests.support.manual import ACTIVATED, check_step, example, lines
 from tests.support.server import eventually, output, refusal
 
 pytestmark = pytest.mark.packaging
@@ -27,6 +28,12 @@ def clone(tmp_path_factory):
     folder = tmp_path_factory.mktemp("clone")
     run("git", "clone", "-q", ROOT, folder)
     return folder
+
+
+@pytest.fixture(scope="module")
+def compose():
+    has_plugin = not subprocess.run("docker compose version", shell=True).returncode
+    return ["docker", "compose"] if has_plugin else ["docker-compose"]
 
 
 @pytest.mark.parametrize("way", ["wheel", "git"])
@@ -52,7 +59,8 @@ def test_an_install_outside_the_checkout_serves(serve, clone, tmp_path, monkeypa
 
 
 def test_make_serve_in_a_fresh_clone_prints_a_curl_line_that_works(serve, clone):
-    server = serve(None, command=["make", "-C", clone, f"PYTHON={sys.executable}", "serve"])
+    start, _ = lines(example("README.md", "make serve"))
+    server = serve(None, command=start.split(), cwd=clone, env=ACTIVATED)
 
     line = eventually(lambda: re.search(r"curl .*", server.log))[0]
 
@@ -60,9 +68,32 @@ def test_make_serve_in_a_fresh_clone_prints_a_curl_line_that_works(serve, clone)
     assert {info["state"] for info in server.get("/models").json()["models"]} == {"ready"}
 
 
-def test_the_compose_file_is_valid():
-    has_plugin = not subprocess.run("docker compose version", shell=True).returncode
-    compose = ["docker", "compose"] if has_plugin else ["docker-compose"]
+def test_the_quick_start_installs_and_serves(serve, tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    run("git", "clone", "-q", ROOT, tmp_path)
+    install = example("docs/quick-start.md", "python3")
+    start = example("docs/quick-start.md", "shapeserve")
+
+    server = serve(None, command=["sh", "-ec", install + start], cwd=tmp_path, env=ACTIVATED)
+
+    assert (tmp_path / ".venv/bin/shapeserve").exists()
+    assert output(server.post("/predict", content=SAMPLE), "scores").argmax() == 7
+
+
+def test_compose_knows_the_manuals_flags_and_services_and_passes_its_key(compose):
+    export, up = lines(example("README.md", "export"))
+    [up_on_cuda] = lines(example("docs/gpu.md", "docker compose"))
+    words = f"{up} {up_on_cuda}".replace("docker compose up", "").split()
+
+    known = run(*compose, "up", "--help").split()
+    known += run(*compose, "--profile=cuda", "config", "--services", cwd=ROOT).split()
+
+    assert set(words) <= set(known)
+    script = f"{export}; {' '.join(compose)} config | grep -E 'ADMIN_KEY: \"?[0-9a-f]{{32}}'"
+    check_step(script, "SHAPESERVE_ADMIN_KEY", cwd=ROOT)
+
+
+def test_the_compose_file_is_valid(compose):
     env = os.environ | {"SHAPESERVE_ADMIN_KEY": "key", "COMPOSE_PROFILES": "cuda"}
 
     services = yaml.safe_load(run(*compose, "config", cwd=ROOT, env=env))["services"]
@@ -87,7 +118,7 @@ def test_the_images_command_and_health_check_work_with_its_environment(serve, tm
     env |= {name: f"{tmp_path}{env[name]}" for name in ("SHAPESERVE_PATH", "SHAPESERVE_STATE_DIR")}
     env |= {"SHAPESERVE_HOST": "127.0.0.1", "SHAPESERVE_PORT": "0", "SHAPESERVE_WORKERS": ""}
     env |= {"SHAPESERVE_API_KEY": "", "SHAPESERVE_ADMIN_KEY": "key"}
-    env["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+    env |= ACTIVATED
 
     server = serve(None, command=command, env=env)
 

@@ -3,7 +3,6 @@
 import io
 import json
 import subprocess
-import sys
 from importlib.resources import files
 
 import numpy as np
@@ -14,10 +13,13 @@ from tokenizers import Tokenizer
 from shapeserve import Client, errors
 from tests.support.crowd import together
 from tests.support.graphs import ROOT, oracle
+from tests.support.manual import ACTIVATED, check_step, example, steps
 from tests.support.server import Server
 
 pytestmark = pytest.mark.real
 
+STEPS = steps(example("docs/hooks.md", "$ pip install"))
+PREPARING, (STARTING, _), CALLING = STEPS[:3], STEPS[3], STEPS[4:]
 PHOTOS = files("sklearn.datasets.images")
 SENTENCES = [
     "A man is playing a guitar.",
@@ -29,15 +31,18 @@ SENTENCES = [
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("examples")
-    for name in ("photo", "sentences"):
-        subprocess.run([sys.executable, ROOT / f"examples/{name}/prepare.py", folder], check=True)
-    return folder
+    home = tmp_path_factory.mktemp("examples")
+    (home / "examples").symlink_to(ROOT / "examples")
+    (home / "palace.jpg").write_bytes((PHOTOS / "china.jpg").read_bytes())
+    for step in PREPARING:
+        check_step(*step, cwd=home, PIP_NO_INDEX="1")  # the dev extra has what they install
+    return home / "demo"
 
 
 @pytest.fixture(scope="module")
 def server(folder):
-    with Server(folder) as server:
+    command = STARTING.removesuffix("&").split()
+    with Server(None, command=command, env=ACTIVATED, cwd=folder.parent) as server:
         yield server
 
 
@@ -59,6 +64,11 @@ def saved(image, format, **options):
 
 def names(reply):
     return [entry["label"].partition(",")[0] for entry in reply["labels"]]
+
+
+@pytest.mark.parametrize("step", CALLING)
+def test_the_pages_calls_print_what_it_shows(server, folder, step):
+    check_step(*step, port=server.port, cwd=folder.parent)
 
 
 def test_the_folder_holds_two_models_that_batch(client):
@@ -129,7 +139,7 @@ def test_similar_sentences_are_closer(server):
     assert list((similarity - np.eye(4)).argmax(1)) == [1, 0, 3, 2]
 
 
-def test_embeddings_are_the_engines_whatever_they_are_padded_or_batched_with(client, folder):
+def test_embeddings_are_the_engines_whatever_they_are_padded_or_batched_with(server, folder):
     tokenizer = Tokenizer.from_file(folder / "sentences/tokenizer.json").compile()
     expected = []
     for sentence in SENTENCES:
@@ -139,7 +149,8 @@ def test_embeddings_are_the_engines_whatever_they_are_padded_or_batched_with(cli
         expected.append(mean / np.linalg.norm(mean))
 
     def embed(*sentences):
-        return client.invoke("sentences", {"sentences": sentences})["embeddings"]
+        reply = server.post("/models/sentences/invoke", json={"sentences": sentences})
+        return reply.json()["embeddings"]
 
     np.testing.assert_allclose(embed(*SENTENCES), expected, atol=1e-5)
     np.testing.assert_allclose(np.vstack(together(embed, SENTENCES * 6)), expected * 6, atol=1e-5)

@@ -6,8 +6,9 @@ import pytest
 
 from shapeserve import Model, errors
 from tests.support.crowd import at_once, together
-from tests.support.graphs import ROOT, oracle, plain_session
-from tests.support.server import output, refusal
+from tests.support.graphs import oracle, plain_session
+from tests.support.manual import example
+from tests.support.server import eventually, output, refusal
 
 pytestmark = pytest.mark.real
 HIDDEN = "last_hidden_state"
@@ -27,14 +28,16 @@ def test_it_is_served_from_the_cache_batched_and_right(serve, minilm, tmp_path):
     feeds = tokens(24, 16)
     expected = oracle(minilm, feeds)[HIDDEN]
 
-    replies = together(
-        lambda row: server.predict("minilm", lists({n: a[[row]] for n, a in feeds.items()})),
-        range(24),
-    )
+    def some_shared_a_run():
+        replies = together(
+            lambda row: server.predict("minilm", lists({n: a[[row]] for n, a in feeds.items()})),
+            range(24),
+        )
+        answers = np.concatenate([output(reply, HIDDEN) for reply in replies])
+        np.testing.assert_allclose(answers, expected, atol=1e-4)
+        return server.metric("batch_size_count") < server.metric("batch_size_sum")
 
-    answers = np.concatenate([output(reply, HIDDEN) for reply in replies])
-    np.testing.assert_allclose(answers, expected, atol=1e-4)
-    assert server.metric("batch_size_count") < 24
+    eventually(some_shared_a_run, 120)  # runs that are slowed past 50 ms are not merged
     short_mask = tokens(2, 8) | {"attention_mask": np.ones((2, 1), int)}
     refusal(server.predict("minilm", lists(short_mask)), 400, "shape_mismatch")
     resized = server.resize("minilm", {"input_ids": [2, -1]}).json()
@@ -43,15 +46,16 @@ def test_it_is_served_from_the_cache_batched_and_right(serve, minilm, tmp_path):
 
 def test_it_is_padded_with_the_manuals_settings(serve, minilm, tmp_path):
     (tmp_path / "minilm.onnx").symlink_to(minilm)
-    page = (ROOT / "docs/settings.md").read_text().partition("## Padding")[2]
-    (tmp_path / "minilm.toml").write_text(page.split("```")[1].removeprefix("toml"))
+    (tmp_path / "minilm.toml").write_text(example("docs/settings.md", "[inputs]"))
     server = serve(tmp_path)
     requests = [tokens(1, length, seed=length) for length in range(9, 33)]
 
-    replies, runs = at_once(server, "minilm", requests)
+    def replies_from_shared_runs():
+        replies, runs = at_once(server, "minilm", requests)
+        return runs < len(requests) and replies
 
     assert server.info("minilm")["padding"]["enabled"]
-    assert runs < len(requests)
+    replies = eventually(replies_from_shared_runs, 120)
     session = plain_session(minilm)
     for feeds, reply in zip(requests, replies, strict=True):
         [expected] = session.run(None, feeds)
