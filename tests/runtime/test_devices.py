@@ -9,8 +9,8 @@ import pytest
 from shapeserve import Context, Model
 from shapeserve.errors import InvalidSettings
 from tests.support.crowd import together
-from tests.support.graphs import SLOW, STATIC_CNN, dense, floats, identity, oracle
-from tests.support.server import SHAPESERVE, folder_of, output
+from tests.support.graphs import LOOKUP, SLOW, STATIC_CNN, dense, floats, graph, identity, oracle
+from tests.support.server import SHAPESERVE, folder_of, output, refusal
 
 SWIFTSHADER = Path("/usr/lib/chromium/vk_swiftshader_icd.json")
 
@@ -64,13 +64,18 @@ def test_each_model_reports_its_provider_and_none_falls_back(serve, tmp_path):
         np.testing.assert_allclose(output(server.predict("gpu", x.tolist())), expected, atol=1e-5)
 
 
-@pytest.mark.browser
-@pytest.mark.skipif(not SWIFTSHADER.exists(), reason="needs the Vulkan driver of Debian's Chromium")
-def test_webgpu_serves_the_cpus_answers_on_a_software_driver(serve, tmp_path):
-    folder_of(tmp_path, cnn=STATIC_CNN, loop=SLOW, text=identity("string"))
+@pytest.fixture
+def serve_on_webgpu(serve, tmp_path):
+    if not SWIFTSHADER.exists():
+        pytest.skip("needs the software Vulkan driver of Debian's Chromium")
     env = dict.fromkeys(("VK_DRIVER_FILES", "VK_ICD_FILENAMES"), str(SWIFTSHADER))
     env["ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"] = "1"
-    server = serve(tmp_path, "--device", "webgpu", env=env)
+    return lambda **models: serve(folder_of(tmp_path, **models), "--device", "webgpu", env=env)
+
+
+@pytest.mark.browser
+def test_webgpu_serves_the_cpus_answers_on_a_software_driver(serve_on_webgpu):
+    server = serve_on_webgpu(cnn=STATIC_CNN, loop=SLOW, text=identity("string"))
     requests = [{"x": floats(1, 2, 8, 8, seed=seed)} for seed in range(12)]
 
     cnn = server.resize("cnn", {"x": [-1, 2, 8, 8]}).json()
@@ -83,3 +88,23 @@ def test_webgpu_serves_the_cpus_answers_on_a_software_driver(serve, tmp_path):
     assert server.info("text")["provider"] == "CPUExecutionProvider"
     assert server.post("/models/cnn/unload").is_success
     assert output(server.predict("loop", {"steps": 3}), "total") == 3
+
+
+@pytest.mark.browser
+def test_a_gpu_refuses_the_indices_that_the_cpu_does(serve_on_webgpu):
+    columns = graph(
+        """(int64[N] ids) => (float[4, N, 1] y) <int64[1] last = {1}> {
+            narrow = Cast <to = 6> (ids)
+            column = Unsqueeze(narrow, last)
+            y = Gather <axis = -1> (table, column)
+        }""",
+        table=floats(4, 10),
+    )
+    server = serve_on_webgpu(rows=LOOKUP, columns=columns)
+
+    for name, model in ("rows", LOOKUP), ("columns", columns):
+        expected = oracle(model, {"ids": np.int64([-10, 9])})["y"]
+        np.testing.assert_array_equal(output(server.predict(name, [-10, 9])), expected)
+        for index in (10, -11):
+            error = refusal(server.predict(name, [0, index]), 400, "inference_failed")
+            assert f"'ids' has the index {index}, and its table takes -10 to 9" in error["error"]

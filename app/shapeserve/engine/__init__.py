@@ -13,6 +13,7 @@ import onnxruntime as ort  # the package's __init__ has turned its telemetry off
 
 from shapeserve.engine.devices import CPU, CPU_PROVIDER, Device
 from shapeserve.engine.large import is_too_large, move_weights_out
+from shapeserve.engine.lookups import find_lookups
 from shapeserve.engine.messages import explain
 from shapeserve.errors import InferenceFailed, InvalidModel
 from shapeserve.tensors.dtypes import DTYPES, Array
@@ -100,6 +101,7 @@ class Engine:
         # A GPU picks its kernels by size, and in half precision they round far apart.
         halves = not device.is_cpu and _has_half_weights(model)
         self.tolerance = _HALF_TOLERANCE if halves else _TOLERANCE
+        self._lookups = [] if device.is_cpu else list(find_lookups(model.graph))
 
         self.inputs = _declared(self._session.get_inputs())
         self.overridable = _declared(self._session.get_overridable_initializers())
@@ -112,6 +114,8 @@ class Engine:
         self, feeds: Feeds, outputs: Sequence[str], control: RunControl | None = None
     ) -> list[Value]:
         options = control.options if control else None
+        for lookup in self._lookups:
+            lookup.check(feeds)
         try:
             if self._is_plain:
                 # The public method first repeats the signature's checks, which takes as long as
