@@ -115,3 +115,19 @@ def test_bodies_that_are_announced_and_not_sent_leave_room_for_others(serve, tmp
         for wire in wires:
             wire.send(request[100:])
             assert wire.number() == 2
+
+
+def test_bodies_that_wait_their_turn_keep_their_order_when_more_follows(serve, tmp_path):
+    server = serve(folder_of(tmp_path, m=scale(2)))
+    requests = [post({"inputs": [[n + 0.5] * 300_000]}) for n in range(8)]
+
+    with ExitStack() as stack:
+        wires = [stack.enter_context(connect(server)) for _ in requests]
+        for part in slice(-1), slice(-1, None):
+            for wire, request in zip(wires, requests, strict=True):
+                wire.send(request[part])
+        for wire in wires:
+            wire.send(post({"inputs": [[50]]}))
+
+        for n, wire in enumerate(wires):
+            assert [wire.number(), wire.number()] == [2 * n + 1, 100]

@@ -6,8 +6,9 @@ from typing import Any
 import httptools
 
 from shapeserve.api.exchange import given_request_id
-from shapeserve.api.inference import LARGE_BYTES, Route
+from shapeserve.api.inference import Route
 from shapeserve.api.routes import predict
+from shapeserve.api.turns import LARGE_BYTES
 from shapeserve.wire.binary import HEADER_LENGTH
 
 END_OF_HEAD = b"\r\n\r\n"

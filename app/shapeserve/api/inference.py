@@ -2,12 +2,14 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import NamedTuple, Protocol, TypeVar, TypeVarTuple
+from functools import partial
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
 from shapeserve.api.access import Access
 from shapeserve.api.exchange import SMALL_BYTES, Exchange, Reply
+from shapeserve.api.turns import LARGE_BYTES, Turns
 from shapeserve.errors import ShapeserveError
 from shapeserve.serving.registry import Registry
 from shapeserve.serving.served import Served
@@ -17,11 +19,7 @@ from shapeserve.wire.binary import HEADER_LENGTH
 from shapeserve.wire.compression import GZIP_MAGIC, expand
 from shapeserve.wire.limits import Limits
 
-# Work on more than this leaves the event loop, so that health and small requests get turns.
-LARGE_BYTES = 4 << 20
-
 T = TypeVar("T")
-Arguments = TypeVarTuple("Arguments")
 
 
 class Call(Protocol):
@@ -56,18 +54,24 @@ class Inference:
         self._registry, self._access = registry, access
         self._limits = registry.settings.limits
         self._timeout_seconds = registry.settings.timeout_seconds
+        self.turns = Turns()
 
     async def answer(self, exchange: Exchange, route: Route) -> Reply:
         self.admit(exchange, route)
         body = await read_expanded(exchange, self._limits)
         exchange.set_deadline(self._timeout_seconds)
-        call = await _aside_if_large(len(body), self.open, exchange, route, body)
+        call = await self._in_turn(len(body), partial(self.open, exchange, route, body))
         if call.timeout_seconds is not None:
             exchange.set_deadline(self.seconds_for(call))
         served = await self._registry.serving(call.model, call.version)
-        feeds, outputs = await _aside_if_large(len(body), self.decode, exchange, call, served)
+        decode = partial(self.decode, exchange, call, served)
+        # A parsed body is several times its size, so it does not queue for a second turn.
+        feeds, outputs = await asyncio.to_thread(decode) if len(body) > LARGE_BYTES else decode()
         results = await self.run(exchange, served, feeds, outputs)
-        return await _aside_if_large(_size(results), call.encode, served, results)
+        return await self._in_turn(_size(results), partial(call.encode, served, results))
+
+    async def _in_turn(self, size: int, work: Callable[[], T]) -> T:
+        return await self.turns.run(size, work) if size > SMALL_BYTES else work()
 
     async def run(
         self, exchange: Exchange, served: Served, feeds: Feeds, outputs: tuple[str, ...]
@@ -143,10 +147,6 @@ async def read_expanded(exchange: Exchange, limits: Limits) -> bytes:
     body = await asyncio.to_thread(expand, body, encoding, limits)
     exchange.hold(len(body))
     return body
-
-
-async def _aside_if_large(size: int, work: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
-    return await asyncio.to_thread(work, *arguments) if size > LARGE_BYTES else work(*arguments)
 
 
 def _size(values: Feeds) -> int:

@@ -15,9 +15,17 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE
 from shapeserve.api.app import failure_reply
 from shapeserve.api.arrival import Arrival
 from shapeserve.api.connection import Connection
-from shapeserve.api.exchange import JSON, ClientGone, Exchange, Intake, Reply, deadline_exceeded
+from shapeserve.api.exchange import (
+    JSON,
+    SMALL_BYTES,
+    ClientGone,
+    Exchange,
+    Intake,
+    Reply,
+    deadline_exceeded,
+)
 from shapeserve.api.heads import END_OF_HEAD, MAX_HEAD_BYTES, Head, usual_head
-from shapeserve.api.inference import LARGE_BYTES, Call, is_compressed
+from shapeserve.api.inference import Call, is_compressed
 from shapeserve.api.precedents import Precedent
 from shapeserve.errors import ShapeserveError
 from shapeserve.serving.batches import Job, Outcome
@@ -52,7 +60,7 @@ class _Request(Exchange):
 class Lane(Connection):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         self._request: _Request | None = None  # from its head until its reply
-        self._arrival: Arrival | None = None  # its body, until that is whole
+        self._arrival: Arrival | None = None  # its body, until that is decoded
         self._queued: tuple[Job | None, Served, Call, float, Precedent | None] | None = None
         self._alarm: asyncio.TimerHandle | None = None
         self._alarm_at = 0.0
@@ -107,7 +115,15 @@ class Lane(Connection):
             self._hand_over(request, arrival.received() + piece)
             return
         arrival.add(piece)
-        if not arrival.missing:
+        if arrival.missing:
+            return
+        if request.head.size > SMALL_BYTES:
+            self._inference.turns.take(partial(self._start_arrived, request, arrival))
+        else:
+            self._start_arrived(request, arrival)
+
+    def _start_arrived(self, request: _Request, arrival: Arrival) -> None:
+        if arrival is self._arrival:  # or it was handed over, or its client left
             self._arrival = None
             self._start(request, arrival.body)
 
@@ -161,8 +177,8 @@ class Lane(Connection):
                 self._fail(request, results)
             elif precedent and precedent.reply and (body := precedent.reply.write(results)):
                 self._send(request, 200, _JSON_OK, body)
-            elif self._inference.check_results(served, results) > LARGE_BYTES:
-                work = self.loop.run_in_executor(None, call.encode, served, results)
+            elif (size := self._inference.check_results(served, results)) > SMALL_BYTES:
+                work = self._inference.turns.run(size, partial(call.encode, served, results))
                 work.add_done_callback(partial(self._encoded, request))
             else:
                 reply = call.encode(served, results)
@@ -225,7 +241,7 @@ class Lane(Connection):
 
     def _inspect(self) -> None:
         cycle: object = self.cycle
-        if self._arrival is not None and self._request is not None:
+        if self._arrival is not None and self._arrival.missing and self._request is not None:
             self._hand_over(self._request, self._arrival.received())
         elif type(cycle) is _Request and cycle.response_complete and not self.in_message:
             self.on_response_complete()  # starts the idle timer, which each reply is spared

@@ -1,0 +1,30 @@
+"""Heavy work lets the event loop turn between its pieces."""
+
+import asyncio
+import time
+from functools import partial
+
+from shapeserve.api.turns import Turns
+
+
+def test_other_callbacks_run_between_long_pieces_of_work():
+    events = []
+
+    def piece(number):
+        time.sleep(0.01)
+        events.append(number)
+        asyncio.get_running_loop().call_soon(events.append, "small")
+        return 6 // number
+
+    async def main():
+        turns = Turns()
+        futures = [turns.run(1, partial(piece, number)) for number in (1, 0, 9, 2, 3)]
+        assert events == [1]
+        futures.pop(2).cancel()
+        return await asyncio.gather(*futures, return_exceptions=True)
+
+    first, failure, *rest = asyncio.run(main())
+
+    assert (first, type(failure), rest) == (6, ZeroDivisionError, [3, 2])
+    assert [event for event in events if event != "small"] == [1, 0, 2, 3]
+    assert events.index("small") < events.index(2)
