@@ -108,3 +108,31 @@ def test_only_the_listed_outputs_exist_and_tensors_are_in_the_configs_order(add,
     assert list(server.predict(info["id"], inputs).json()["outputs"]) == ["z", "y"]
     refusal(server.predict(info["id"], inputs, outputs=["total"]), 400, "unknown_tensor")
     assert info["batching"]["enabled"]
+
+
+@pytest.mark.parametrize("options", [{}, {"quantization_type": 1}], ids=["plain", "quantised"])
+def test_an_export_of_a_reshaped_model_is_uploaded_under_the_same_id(add, server, options):
+    before, x = add(RESHAPED_DENSE, dense()), floats(5, 2, 2)
+    id, expected = before["id"], oracle(dense(), {"x": x.reshape(5, 4)})["y"].reshape(5, 3, 1)
+
+    for version in ("2", "3"):
+        exported = server.post(f"/models/{id}/export", json=options).content
+        after = server.upload(id, exported).json()
+
+        assert after.get("version") == version, after
+        assert all(after[key] == before[key] for key in ("inputs", "outputs", "batching"))
+        np.testing.assert_allclose(output(server.predict(id, x.tolist())), expected, rtol=1e-4)
+
+    assert server.put(f"/models/{id}/weights", content=npz(w=0 * W)).is_success
+    assert output(server.predict(id, x.tolist())).tolist() == (0 * expected).tolist()
+    assert server.upload(id, dense()).json()["inputs"] == before["inputs"]
+
+
+def test_an_export_that_runs_row_by_row_is_uploaded_under_the_same_id(add, server):
+    model = graph("(float[1, 4] x) => (float[1, 4] y) { y = Softmax <axis = 0> (x) }")
+    id = add('input { name: "x" dims: [-1, 2, 2] reshape { shape: [-1, 4] } }', model)["id"]
+    assert server.resize(id, {"x": [-1, 2, 2]}).json()["resize"]["method"] == "row_by_row"
+
+    assert server.upload(id, server.post(f"/models/{id}/export", json={}).content).is_success
+
+    assert output(server.predict(id, floats(3, 2, 2).tolist())).tolist() == [[1] * 4] * 3

@@ -4,7 +4,8 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from shapeserve.graph.interface import Interface, Reshape, Sizes
+from shapeserve.graph.interface import Reshape, Sizes
+from shapeserve.serving.triton.interface import TritonInterface
 
 MODEL_FILE = "model.onnx"
 CONFIG_FILE = "config.pbtxt"
@@ -57,8 +58,8 @@ class TritonConfig:
         }
 
     @property
-    def interface(self) -> Interface:
-        return Interface(
+    def interface(self) -> TritonInterface:
+        return TritonInterface(
             self.origin,
             tuple(tensor.name for tensor in self.inputs),
             tuple(tensor.name for tensor in self.outputs),
