@@ -8,6 +8,7 @@ from playwright.sync_api import expect
 from tests.support.console import upload
 from tests.support.graphs import ADD, STATIC_CNN, dense, floats, identity, scale
 from tests.support.server import Server, folder_of, npz, output
+from tests.support.triton import model_folder
 
 pytestmark = pytest.mark.browser
 
@@ -107,6 +108,20 @@ def test_an_upload_and_its_rollback_happen_only_when_confirmed(server, visit):
     console.answer("Roll back")
     console.shows("Version 1 is serving")
     assert factor() == 2
+
+
+def test_a_rollback_reaches_a_version_that_a_version_policy_hides(serve, visit, tmp_path):
+    model_folder(tmp_path / "m", "", {"1/model.onnx": scale(1), "2/model.onnx": scale(2)})
+    server = serve(tmp_path)
+    console = visit(server).open("m", "versions")
+
+    console.click("Roll back")
+    console.shows("from version 2 to 1")
+    console.answer("Roll back")
+
+    console.shows("Version 1 is serving")
+    assert output(server.predict("m", [[1]])) == 1
+    expect(console.role("button", "Roll back")).to_have_count(0)
 
 
 def test_a_model_is_unloaded_and_loaded(server, visit):

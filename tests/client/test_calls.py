@@ -14,6 +14,7 @@ from tests.support.crowd import together
 from tests.support.graphs import ADD, SLOW, dense, floats, graph, identity, oracle, scale
 from tests.support.hooks import with_hooks
 from tests.support.server import Server, eventually, folder_of
+from tests.support.triton import model_folder
 
 TYPES = {
     name: {"float": "float32", "double": "float64", "string": object}.get(name, name)
@@ -245,6 +246,29 @@ def test_versions_come_and_go(client, tmp_path):
     assert client.load("life")["state"] == "ready"
     assert factor() == 2
     assert client.delete("life")["state"] == "deleted"
+
+
+@pytest.mark.parametrize(
+    ("policy", "factors"),
+    [
+        ("", [2, 1]),
+        ("version_policy { latest { num_versions: 2 } }", [2, 1]),
+        ("version_policy { specific { versions: [1, 3] } }", [1]),
+        ("version_policy { specific { versions: 3 } }", []),
+    ],
+    ids=["default", "latest", "specific", "one"],
+)
+def test_a_rollback_reaches_what_a_version_policy_allows(serve, tmp_path, policy, factors):
+    model_folder(tmp_path / "m", policy, {f"{n}/model.onnx": scale(n) for n in (1, 2, 3)})
+
+    with Client(str(serve(tmp_path).base_url)) as client:
+        for factor in factors:
+            promised = client.model("m").get("previous_version")
+            assert client.roll_back("m")["version"] == promised == str(factor)
+            assert client.predict("m", {"x": [[1]]})["y"].item() == factor
+        with pytest.raises(errors.InvalidState, match="no earlier version"):
+            client.roll_back("m")
+        assert client.model("m")["state"] == "ready"
 
 
 def test_an_upload_from_a_path_is_streamed(client, tmp_path):

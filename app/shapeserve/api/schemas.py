@@ -105,6 +105,8 @@ class ModelInfo(Schema):
     id: str
     version: str
     versions: list[str]
+    previous_version: str | None = None
+    """What deleting the newest version rolls back to. A version policy may hide it until then."""
     state: Literal["loading", "ready", "failed", "unloaded"]
     inputs: list[TensorInfo]
     outputs: list[TensorInfo]
@@ -140,6 +142,8 @@ class ModelInfo(Schema):
             "outputs": [],
             "batching": BatchingInfo(enabled=False, reason="the model is not loaded"),
         }
+        if previous := entry.plan.newest_without(entry.plan.newest):
+            info["previous_version"] = str(previous)
         if served := entry.served:
             signature, verdict = served.signature, served.loaded.batching
             info["version"] = served.version

@@ -161,10 +161,10 @@ class Client:
 
     def roll_back(self, model: str) -> Document:
         """Delete the newest version, so that the one before it serves."""
-        *older, newest = self.model(model)["versions"]
-        if not older:
+        info = self.model(model)
+        if len(info["versions"]) < 2 and "previous_version" not in info:
             raise InvalidState(f"model {model!r} has no earlier version to roll back to")
-        return self.delete(model, newest)
+        return self.delete(model, info["versions"][-1])
 
     def load(self, model: str) -> Document:
         return self._admin("POST", model, "load")

@@ -21,7 +21,6 @@ from shapeserve.serving.registry import Registry
 from shapeserve.serving.served import Served
 from shapeserve.serving.spooling import write_chunks, write_whole
 from shapeserve.serving.state import Imported, Record, StoredResize
-from shapeserve.serving.triton.repository import read_repository
 from shapeserve.tensors.dtypes import Array
 from shapeserve.tensors.resizing import resize_inputs
 from shapeserve.tensors.spec import InputSpec
@@ -201,7 +200,7 @@ class Changes:
             entry = self._registry.entry(id)
             record = draft.record
             number = None if version is None else entry.number(version)
-            if number is None or not self._leaves_a_version(entry.plan, record, number):
+            if number is None or entry.plan.newest_without(number) is None:
                 draft.forget = not entry.plan.found.is_model
                 draft.update(unloaded=True)
                 if number in record.uploads:
@@ -215,12 +214,6 @@ class Changes:
                 draft.update(uploads=uploads, resizes=resizes)
 
         await self._change(id, f"delete version {version}" if version else "delete", edit)
-
-    def _leaves_a_version(self, plan: Plan, record: Record, number: int) -> bool:
-        """Triton's version policy may be hiding older ones."""
-        rest = record.model_copy(update={"withdrawn": [*record.withdrawn, number]})
-        others = read_repository(plan.id, plan.found, rest, self._store).versions
-        return bool({*plan.versions, *others} - {number})
 
     async def _change(self, id: str, what: str, edit: Callable[[Draft], Awaitable[None]]) -> Record:
         registry = self._registry

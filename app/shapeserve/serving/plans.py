@@ -59,10 +59,15 @@ class Plan:
     stored: Record | None  # only if it still applies
     versions: dict[int, Recipe]  # oldest first
     notices: list[str] = field(default_factory=list)
+    reserve: tuple[int, ...] = ()  # versions that Triton's version policy would fall back on
 
     @property
     def newest(self) -> int:
         return next(reversed(self.versions))
+
+    def newest_without(self, version: int) -> int | None:
+        """The version that serves once this one is deleted."""
+        return max({*self.versions, *self.reserve} - {version}, default=None)
 
     @property
     def unloaded(self) -> bool:
@@ -113,7 +118,7 @@ def make_plan(
             )
             resize = None
         versions[number] = replace(recipe, resize=resize.input_shapes() if resize else None)
-    return Plan(id, found, stored, versions, notices) if versions else None
+    return Plan(id, found, stored, versions, notices, repository.reserve) if versions else None
 
 
 def is_outdated(stored: Record, found: Found) -> bool:

@@ -170,6 +170,36 @@ def test_an_imported_model_takes_uploads_and_can_be_deleted(tmp_path):
         load(tmp_path, {})
 
 
+def labelled(name):
+    return {"output": [{"name": "y", "label_filename": name}]}
+
+
+@pytest.mark.parametrize("name", ["own.csv", "labels.txt", "1/ImageNet_Classes.TXT", "synset.txt"])
+def test_a_config_alone_may_name_the_folders_label_files(tmp_path, name):
+    own = 'output { name: "y" label_filename: "own.csv" }'
+    model_folder(tmp_path / "m", own, {"1/model.onnx": scale(1), "own.csv": "", name: "a\nb"})
+
+    load(tmp_path, labelled(name))
+
+    assert served(tmp_path).loaded.labels == {"y": ("a", "b")}
+
+
+@pytest.mark.parametrize("as_file", [False, True], ids=["json", "pbtxt"])
+@pytest.mark.parametrize(
+    "name", ["hooks.py", "key.txt", "label_hooks.py", "labels/key.txt", "1/model.onnx", "absent"]
+)
+def test_a_config_alone_reads_no_other_file_as_labels(tmp_path, name, as_file):
+    others = dict.fromkeys(["hooks.py", "key.txt", "label_hooks.py", "labels/key.txt"], "private")
+    model_folder(tmp_path / "m", None, {"1/model.onnx": scale(1), **others})
+    text = f'output {{ name: "y" label_filename: "{name}" }}'.encode()
+    request = (None, {"config.pbtxt": text}) if as_file else (labelled(name),)
+
+    with pytest.raises(errors.InvalidSettings, match="is not known to be a label file"):
+        load(tmp_path, *request)
+
+    assert served(tmp_path).loaded.labels == {}
+
+
 GOOD = {"1/model.onnx": scale(3)}
 
 

@@ -1,5 +1,6 @@
 """The versions and labels that one model has, under its config.pbtxt or an imported config."""
 
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -12,6 +13,7 @@ from shapeserve.serving.store import Store
 from shapeserve.serving.triton.config import MODEL_FILE, TritonConfig
 
 _MAX_NOTICED = 32
+_LABEL_FILE = re.compile(r".*(label|class|synset).*\.txt", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class Repository:
     label_files: dict[str, Path] = field(default_factory=dict)  # by output
     problem: str | None = None  # why nothing of this id can load
     notices: list[str] = field(default_factory=list)
+    reserve: tuple[int, ...] = ()  # the versions on offer once the newest is deleted
 
 
 def read_repository(id: str, found: Found, record: Record, store: Store) -> Repository:
@@ -38,18 +41,21 @@ def read_repository(id: str, found: Found, record: Record, store: Store) -> Repo
         return Repository(versions, problem=config)
     stored = record.imported.files if record.imported else {}
     files = {name: store.file(file) for name, file in stored.items()}
+    reserve: tuple[int, ...] = ()
     try:
         present = _present(config, found, record, files)
         versions = {number: present[number] for number in config.choose_versions(present)}
+        reserve = tuple(config.choose_versions(present.keys() - {max(versions, default=0)}))
         if not versions and not record.uploads:
             raise InvalidSettings(_why_none(config, present))
         labels = {
-            output: _label_file(name, found.folder, files)
+            output: _label_file(name, found, files, imported=record.imported is not None)
             for output, name in config.label_files.items()
         }
     except InvalidSettings as error:
-        return Repository(versions, problem=f"{config.origin}: {error}")
-    return Repository(versions, config, labels, None, _notices(id, config, versions, record))
+        return Repository(versions, problem=f"{config.origin}: {error}", reserve=reserve)
+    notices = _notices(id, config, versions, record)
+    return Repository(versions, config, labels, None, notices, reserve)
 
 
 @lru_cache(maxsize=4096)
@@ -94,12 +100,26 @@ def _why_none(config: TritonConfig, present: Collection[int]) -> str:
     return f"no numbered folder holds {quote(config.model_file or MODEL_FILE)}"
 
 
-def _label_file(name: str, folder: Path | None, files: Mapping[str, Path]) -> Path:
+def _label_file(name: str, found: Found, files: Mapping[str, Path], *, imported: bool) -> Path:
     if name in files:
         return files[name]
-    if files or folder is None:
+    if files or found.folder is None:
         raise InvalidSettings(f"label_filename {quote(name)} is not among the model's files")
-    return folder / name
+    if imported and not _is_meant_as_labels(name, found):
+        raise InvalidSettings(
+            f"label_filename {quote(name)} is not known to be a label file",
+            hint="a load may name one that config.pbtxt names, one that it sends, "
+            "or a .txt file with 'label', 'class' or 'synset' in its name",
+        )
+    return found.folder / name
+
+
+def _is_meant_as_labels(name: str, found: Found) -> bool:
+    """Every caller sees a model's labels, and its folder may also hold hooks or a key."""
+    own = triton_config(found.triton) if found.triton else None
+    if isinstance(own, TritonConfig) and name in own.label_files.values():
+        return True
+    return _LABEL_FILE.fullmatch(PurePosixPath(name).name) is not None
 
 
 def _notices(id: str, config: TritonConfig, versions: Collection[int], record: Record) -> list[str]:

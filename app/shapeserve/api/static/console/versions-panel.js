@@ -31,22 +31,22 @@ export function versionsPanel(id, refresh) {
     });
   }
 
-  function removal(version, all) {
+  function removal(version, all, previous) {
     const remove = (text, question) =>
       confirmedButton(text, question, LOSS, "DELETE", "versions", version);
     return version === all.at(-1)
-      ? remove("Roll back", `Roll ${id} back from version ${version} to ${all.at(-2)}?`)
+      ? remove("Roll back", `Roll ${id} back from version ${version} to ${previous}?`)
       : remove("Delete", `Delete version ${version} of ${id}?`);
   }
 
-  const draw = onChange((all, serving, state, hasFailure) => {
+  const draw = onChange((all, previous, serving, state, hasFailure) => {
     const row = (version) =>
       el(
         "li",
         { class: "row" },
         el("strong", {}, `Version ${version}`),
         version === serving && el("span", { class: "state ready" }, "serving"),
-        all.length > 1 && removal(version, all),
+        Boolean(previous) && removal(version, all, previous),
       );
     const refused = "Its requests are refused until it is loaded again.";
     const isUnloaded = state === "unloaded";
@@ -80,6 +80,12 @@ export function versionsPanel(id, refresh) {
     result.node,
   );
   const update = (model) =>
-    draw(model.versions, isServing(model) && model.version, model.state, Boolean(model.reason));
+    draw(
+      model.versions,
+      model.previous_version,
+      isServing(model) && model.version,
+      model.state,
+      Boolean(model.reason),
+    );
   return { node, update };
 }
