@@ -55,9 +55,9 @@ def test_versions_never_use_up_the_meters_or_lose_a_models_counts():
         metrics.meter("m", str(version)).answered("ok", 0.5)
     loaded.answered("ok", 0.5)
 
-    by_version = metrics.statistics("m")
+    by_version = metrics.counts().statistics("m")
     assert by_version["m", "1"].succeeded == by_version["m", "9999"].succeeded == (1, 0.5)
-    requests = next(metrics.families({"m": "ready"}))
+    requests = next(metrics.counts().families({"m": "ready"}))
     assert [(s.labels["model"], s.value) for s in requests.samples] == [("m", 9999)]
 
 

@@ -1,15 +1,24 @@
 import asyncio
 
-from shapeserve.cluster.tally import ReplicaMetrics, Tally
+import httpx
+import pytest
+
+from shapeserve import Settings
+from shapeserve.api.app import App
+from shapeserve.cluster.tally import ReplicaTeam, Tally
+from shapeserve.serving.metrics import Metrics
+from shapeserve.serving.store import Store
+from tests.support.graphs import scale
+from tests.support.server import folder_of
 
 
 def counts(answered, waiting=0, version="1"):
-    metrics = ReplicaMetrics()
+    metrics = Metrics()
     meter = metrics.meter("m", version)
     for _ in range(answered):
         meter.answered("ok", 0.01)
     meter.queued(waiting)
-    return metrics.counts()
+    return metrics.counts().blocks[0]
 
 
 def shown(total):
@@ -41,3 +50,28 @@ def test_versions_are_added_up_apart():
     by_version = {label: each.succeeded.times for label, each in asyncio.run(story()).items()}
 
     assert by_version == {("m", "1"): 8, ("m", "2"): 4}
+
+
+@pytest.mark.parametrize("path", ["/metrics", "/v2/models/stats", "/v2/models/m/stats"])
+def test_only_a_caller_with_the_key_makes_a_replica_ask_the_tally(tmp_path, path):
+    settings = Settings(path=folder_of(tmp_path, m=scale(1)), api_key="key", threads=1)
+    store, tallies, calls = Store(settings.state_folder), [Tally()], []
+
+    async def call_tally(method, counts):
+        calls.append(method)
+        return await getattr(tallies.pop(), method)("replica", counts) if tallies else None
+
+    async def story():
+        app = App(settings, ReplicaTeam(settings, store, call_tally), store)
+        client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost")
+
+        async def status(key, path=path):
+            return (await client.get(path, headers={"authorization": f"Bearer {key}"})).status_code
+
+        async with app.registry.running(), client:
+            assert (await status("wrong"), await status("key", f"/no{path}")) == (401, 404)
+            assert calls == []
+            assert (await status("key"), calls) == (200, ["total"])
+            assert (await status("key"), await status("wrong")) == (503, 401)  # the tally is gone
+
+    asyncio.run(story())

@@ -14,26 +14,18 @@ from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from shapeserve.api.app import App
-from shapeserve.cluster.tally import REPORT_SECONDS, ReplicaMetrics
+from shapeserve.cluster.tally import ReplicaTeam
 from shapeserve.engine import check_device
 from shapeserve.engine.devices import Device
 from shapeserve.errors import InvalidSettings
 from shapeserve.host import tune_allocator
-from shapeserve.serving.roll import Roll
 from shapeserve.serving.settings import Settings
 from shapeserve.serving.store import KEY_FILE, Store
+from shapeserve.tensors.dtypes import Array
 
 log = logging.getLogger(__name__)
 
 StartLogging = Callable[[str, str], None]
-
-_TALLY_SECONDS = 10.0
-
-
-class _Replicas(Roll):
-    async def hold_back(self, settled: asyncio.Event) -> None:
-        """Ray sends requests as soon as the start-up returns."""
-        await settled.wait()
 
 
 class Replica:
@@ -70,20 +62,16 @@ class _ReplicaApp:
     """Signs the app's replies, and keeps the tally told of its metrics."""
 
     def __init__(self, settings: Settings, store: Store, tally: DeploymentHandle[Any]) -> None:
-        team = _Replicas(settings, store)
-        team.metrics = self._metrics = ReplicaMetrics()
-        self._server = App(settings, team, store)
+        self._team = ReplicaTeam(settings, store, self._call_tally)
+        self._server = App(settings, self._team, store)
         self._id = serve.get_replica_context().replica_id.unique_id
         self._tally = tally
         self._reporting: asyncio.Task[None] | None = None
-        self._telling = asyncio.Lock()  # reports must arrive in order
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             await self._server(scope, self._reporting_between(receive), send)
             return
-        if scope["path"].endswith(("/metrics", "/stats")):
-            self._metrics.total = await self._tell("total")
 
         async def signed(message: Message) -> None:
             if message["type"] == "http.response.start":
@@ -98,22 +86,15 @@ class _ReplicaApp:
         async def start_or_stop() -> Message:
             message = await receive()
             if self._reporting is None:
-                self._reporting = asyncio.create_task(self._keep_reporting())
+                self._reporting = asyncio.create_task(self._team.keep_reporting())
             else:
                 self._reporting.cancel()
-                await self._tell("retire")
+                await self._team.retire()
             return message
 
         return start_or_stop
 
-    async def _keep_reporting(self) -> None:
-        while True:
-            await asyncio.sleep(REPORT_SECONDS)
-            await self._tell("report")
-
-    async def _tell(self, method: str) -> Any:
-        """The tally's answer, or None. Requests are served whether or not it can be reached."""
-        with suppress(TimeoutError, RayError, RayServeException):
-            async with asyncio.timeout(_TALLY_SECONDS), self._telling:
-                return await getattr(self._tally, method).remote(self._id, self._metrics.counts())
+    async def _call_tally(self, method: str, counts: Array) -> Any:
+        with suppress(RayError, RayServeException):
+            return await getattr(self._tally, method).remote(self._id, counts)
         return None

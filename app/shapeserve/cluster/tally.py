@@ -1,51 +1,60 @@
 """The metrics of all replicas, added up in one place so that no scrape sees a counter fall."""
 
+import asyncio
 import time
-from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import numpy as np
-from prometheus_client.core import Metric
 
 from shapeserve.errors import NotReady
-from shapeserve.serving.meter import DEPTH_AT, LAST_RUN_AT, Statistics
-from shapeserve.serving.metrics import Label, Metrics
+from shapeserve.serving.counts import Counts
+from shapeserve.serving.meter import DEPTH_AT, LAST_RUN_AT
+from shapeserve.serving.roll import Roll
+from shapeserve.serving.settings import Settings
+from shapeserve.serving.store import Store
 from shapeserve.tensors.dtypes import Array
 
-REPORT_SECONDS = 1.0
+_REPORT_SECONDS = 1.0
+_ANSWER_SECONDS = 10.0
 _SILENT_SECONDS = 15.0  # then a replica is taken for dead
 
-
-class Total(Metrics):
-    """Only for reading. Replicas stand for workers, and the first has everybody's counts."""
-
-    def __init__(self, blocks: Array, live: int, dead: int) -> None:
-        self._counts = blocks
-        self._regions = np.zeros(live, [("restarts", "i8")])
-        self._regions["restarts"][0] = dead
-
-    def _blocks(self, slot: int) -> Array:
-        return self._counts[:0] if slot else self._counts
+# Calls a method of the tally with a replica's counts. None if the tally cannot be reached.
+TallyCall = Callable[[str, Array], Awaitable[Any]]
 
 
-class ReplicaMetrics(Metrics):
-    """Counts for one replica, and shows the total that was last fetched."""
+class ReplicaTeam(Roll):
+    """A replica's view of the others. It serves whether or not the tally can be reached."""
 
-    total: Total | None = None
+    def __init__(self, settings: Settings, store: Store, call_tally: TallyCall) -> None:
+        super().__init__(settings, store)
+        self._call_tally = call_tally
+        self._telling = asyncio.Lock()  # reports must arrive in order
 
-    def counts(self) -> Array:
-        return self._blocks(0).copy()
+    async def hold_back(self, settled: asyncio.Event) -> None:
+        """Ray sends requests as soon as the start-up returns."""
+        await settled.wait()
 
-    def families(self, states: Mapping[str, str]) -> Iterator[Metric]:
-        return self._shown().families(states)
-
-    def statistics(self, model: str | None = None) -> dict[Label, Statistics]:
-        return self._shown().statistics(model)
-
-    def _shown(self) -> Total:
-        if self.total is None:
+    async def counts(self) -> Counts:
+        total: Counts | None = await self._tell("total")
+        if total is None:
             raise NotReady("the replicas' metrics cannot be added up just now")
-        return self.total
+        return total
+
+    async def keep_reporting(self) -> None:
+        while True:
+            await asyncio.sleep(_REPORT_SECONDS)
+            await self._tell("report")
+
+    async def retire(self) -> None:
+        await self._tell("retire")
+
+    async def _tell(self, method: str) -> Any:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_ANSWER_SECONDS), self._telling:
+                return await self._call_tally(method, np.concatenate(self.metrics.counts().blocks))
+        return None
 
 
 class _Report(NamedTuple):
@@ -70,12 +79,13 @@ class Tally:
         self._retired.add(replica)
         self._retired_counts = [_added([*self._retired_counts, _at_rest(counts)])]
 
-    async def total(self, replica: str, counts: Array) -> Total:
+    async def total(self, replica: str, counts: Array) -> Counts:
         await self.report(replica, counts)
         since = time.monotonic() - _SILENT_SECONDS
         live = [each.counts for each in self._reports.values() if each.heard_at > since]
         dead = [_at_rest(each.counts) for each in self._reports.values() if each.heard_at <= since]
-        return Total(_added([*live, *dead, *self._retired_counts]), max(len(live), 1), len(dead))
+        sums = _added([*live, *dead, *self._retired_counts])
+        return Counts([sums], workers=max(len(live), 1), restarts=len(dead))
 
 
 def _at_rest(counts: Array) -> Array:

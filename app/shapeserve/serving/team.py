@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 
+from shapeserve.serving.counts import Counts
 from shapeserve.serving.loading import Attempt
 from shapeserve.serving.metrics import Metrics
 from shapeserve.serving.plans import Recipe
@@ -23,6 +24,10 @@ class Team:
     def speaks(self) -> bool:
         """Whether this process logs the events that every worker sees."""
         return True
+
+    async def counts(self) -> Counts:
+        """Everybody's metrics. They may have to be fetched, so check the caller's key first."""
+        return self.metrics.counts()
 
     async def rehearse(self, recipe: Recipe, *, afresh: bool) -> Attempt | None:
         """Load a model where a crash or a hang does no harm, if there is such a place."""

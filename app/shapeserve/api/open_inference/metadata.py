@@ -5,6 +5,7 @@ from typing import Any
 
 from shapeserve import __version__
 from shapeserve.errors import NotFound, NotReady
+from shapeserve.serving.counts import Counts, Label
 from shapeserve.serving.meter import Spent, Statistics
 from shapeserve.serving.registry import Registry
 from shapeserve.serving.served import Entry
@@ -71,18 +72,19 @@ async def model_statistics(registry: Registry, id: str | None, version: str | No
     """Of one version, or of those that have been loaded; with no id, for every model served."""
     if id is not None:
         await registry.serving(id, version)
+    kept = kept_statistics(registry, await registry.team.counts(), id)
     return {
         "model_stats": [
             _statistics(model, number, counts)
-            for (model, number), counts in kept_statistics(registry, id).items()
+            for (model, number), counts in kept.items()
             if number and version in (None, number) and registry.entries[model].served
         ]
     }
 
 
-def kept_statistics(registry: Registry, id: str | None) -> dict[tuple[str, str], Statistics]:
+def kept_statistics(registry: Registry, counts: Counts, id: str | None) -> dict[Label, Statistics]:
     """For the versions that still exist. Version "" has the refusals that never got to one."""
-    counted = registry.team.metrics.statistics(id)
+    counted = counts.statistics(id)
     labels = (
         (model, str(number))
         for model, entry in registry.entries.items()

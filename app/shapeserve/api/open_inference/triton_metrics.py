@@ -8,6 +8,7 @@ from prometheus_client.core import GaugeMetricFamily, Metric, UnknownMetricFamil
 
 from shapeserve.api.open_inference.metadata import kept_statistics
 from shapeserve.errors import DeadlineExceeded, InferenceFailed, Overloaded
+from shapeserve.serving.counts import Counts
 from shapeserve.serving.meter import Statistics
 from shapeserve.serving.registry import Registry
 
@@ -33,14 +34,14 @@ _COUNTERS: dict[str, tuple[str, Callable[[Statistics], float]]] = {
 }
 
 
-def triton_metrics(registry: Registry) -> bytes:
+def triton_metrics(registry: Registry, counts: Counts) -> bytes:
     # The library would add `_total` to the name of anything that it knows to be a counter.
-    return generate_latest(_Collector(registry)).replace(b" untyped\n", b" counter\n")
+    return generate_latest(_Collector(registry, counts)).replace(b" untyped\n", b" counter\n")
 
 
 class _Collector:
-    def __init__(self, registry: Registry) -> None:
-        self._counted = kept_statistics(registry, None)
+    def __init__(self, registry: Registry, counts: Counts) -> None:
+        self._counted = kept_statistics(registry, counts, None)
 
     def collect(self) -> Iterator[Metric]:
         versions = {label: counts for label, counts in self._counted.items() if label[1]}

@@ -11,6 +11,7 @@ from shapeserve.api.exchange import error_reply, json_reply
 from shapeserve.api.open_inference.triton_metrics import triton_metrics
 from shapeserve.api.routes.context import USER, Current, Server, respond
 from shapeserve.errors import NotReady, Unauthorized
+from shapeserve.serving.counts import Counts
 from shapeserve.serving.registry import Registry
 
 router = APIRouter(tags=["Health"])
@@ -52,17 +53,18 @@ async def health(server: Server, exchange: Current) -> Response:
 @router.get("/metrics", dependencies=USER, response_class=Response)
 async def metrics(server: Server) -> Response:
     """Prometheus metrics, summed over all workers."""
-    text = generate_latest(_Collector(server.registry)) + triton_metrics(server.registry)
+    registry, counts = server.registry, await server.registry.team.counts()
+    text = generate_latest(_Collector(registry, counts)) + triton_metrics(registry, counts)
     return Response(text, media_type=CONTENT_TYPE_LATEST)
 
 
 class _Collector:
-    def __init__(self, registry: Registry) -> None:
-        self._registry = registry
+    def __init__(self, registry: Registry, counts: Counts) -> None:
+        self._registry, self._counts = registry, counts
 
     def collect(self) -> list[Metric]:
         states = {id: entry.state for id, entry in self._registry.entries.items()}
-        return list(self._registry.team.metrics.families(states))
+        return list(self._counts.families(states))
 
 
 def _readiness(registry: Registry, detail: dict[str, Any]) -> Response:
