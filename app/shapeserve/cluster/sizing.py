@@ -1,12 +1,10 @@
 """How many workers, with how many engine threads each."""
 
-import glob
 from collections.abc import Sequence
-from pathlib import Path
 
-from shapeserve.formats.source import stamp
 from shapeserve.host import usable_cores, usable_memory
 from shapeserve.serving.folder import Folder
+from shapeserve.serving.footprint import model_bytes
 from shapeserve.serving.plans import Recipe, make_plans
 from shapeserve.serving.settings import Settings
 from shapeserve.serving.store import Store
@@ -39,7 +37,7 @@ def sized(settings: Settings, store: Store) -> Settings:
     workers = settings.workers
     if workers is None:
         recipes = _recipes(settings, store)
-        sizes = [_size(recipe.file.path) for recipe in recipes]
+        sizes = [model_bytes(recipe.file) for recipe in recipes]
         workers = choose_workers(cores, usable_memory(), sizes, settings.threads)
         own = [r.config.device for r in recipes if not isinstance(r.config, str)]
         if any(device and device.lower() != "cpu" for device in (settings.device, *own)):
@@ -56,10 +54,3 @@ def _recipes(settings: Settings, store: Store) -> list[Recipe]:
     found = Folder(settings.path, settings.name).scan(patient=False)
     plans = make_plans(found, store.read(), store).values()
     return [plan.versions[plan.newest] for plan in plans if not plan.unloaded]
-
-
-def _size(path: Path) -> int:
-    """With its external data, which exporters name after the model."""
-    stem = glob.escape(path.stem)
-    files = {path, *path.parent.glob(f"{stem}.*data*"), *path.parent.glob(f"{stem}.bin")}
-    return sum(found[1] for file in files if (found := stamp(file)))

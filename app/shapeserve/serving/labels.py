@@ -6,7 +6,7 @@ from pathlib import Path
 
 from shapeserve.errors import InvalidSettings, listing, quote, suggest
 from shapeserve.formats.source import Stamp, stamp
-from shapeserve.serving.model_config import Labels, ModelConfig
+from shapeserve.serving.model_settings import Labels, ModelSettings
 from shapeserve.serving.text_files import read_text
 from shapeserve.tensors.signature import Signature
 
@@ -14,7 +14,10 @@ _MAX_BYTES = 64 << 20
 
 
 def read_labels(
-    config: ModelConfig, files: Mapping[str, Path], signature: Signature, watched: dict[Path, Stamp]
+    config: ModelSettings,
+    files: Mapping[str, Path],
+    signature: Signature,
+    watched: dict[Path, Stamp],
 ) -> dict[str, tuple[str, ...]]:
     """By output. `config` wins over `files`, and each file that is read is added to `watched`."""
     labels = {}
@@ -32,7 +35,7 @@ def read_labels(
     return {output: names for output, names in labels.items() if names}
 
 
-def _by_output(config: ModelConfig, outputs: list[str]) -> dict[str, Labels]:
+def _by_output(config: ModelSettings, outputs: list[str]) -> dict[str, Labels]:
     if config.labels is None:
         return {}
     if not isinstance(config.labels, dict):

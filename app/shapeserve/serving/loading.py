@@ -17,9 +17,10 @@ from shapeserve.runtime.batching import Verdict
 from shapeserve.runtime.context import Context
 from shapeserve.runtime.padding import Padding, judge_padding, read_fills
 from shapeserve.runtime.program import Program
+from shapeserve.serving.footprint import model_bytes
 from shapeserve.serving.hooks import Hooks, load_hooks
 from shapeserve.serving.labels import read_labels
-from shapeserve.serving.model_config import ModelConfig
+from shapeserve.serving.model_settings import ModelSettings
 from shapeserve.serving.plans import Recipe
 from shapeserve.serving.settings import Settings
 from shapeserve.serving.triton.config import TritonConfig
@@ -132,21 +133,20 @@ def _load(attempt: Attempt, settings: Settings, like: Attempt | None) -> Loaded:
 
 def _wide(
     program: Program,
-    config: ModelConfig,
+    config: ModelSettings,
     settings: Settings,
     attempt: Attempt,
     like: Attempt | None,
 ) -> Program | None:
     if like and like.loaded and like.loaded.wide and like.loaded.wide.variant == program.variant:
         return replace(program, engine=like.loaded.wide.engine)
-    stamps = filter(None, (stamp(attempt.recipe.file.path), *attempt.companions.values()))
     threads = None if config.threads else settings.lone_threads
-    if wide := widened(program, sum(size for _, size, *_ in stamps), threads):
+    if wide := widened(program, model_bytes(attempt.recipe.file), threads):
         _warm_up(wide)
     return wide
 
 
-def _padded(loaded: Loaded, config: ModelConfig) -> Loaded:
+def _padded(loaded: Loaded, config: ModelSettings) -> Loaded:
     pads = {name: (t.pad.axis, t.pad.value) for name, t in config.inputs.items() if t.pad}
     if not (fills := read_fills(loaded.program.signature, pads)):
         return loaded
@@ -156,7 +156,7 @@ def _padded(loaded: Loaded, config: ModelConfig) -> Loaded:
     return replace(loaded, padding=padding, padding_verdict=verdict)
 
 
-def _hooks(config: ModelConfig, attempt: Attempt) -> Hooks | None:
+def _hooks(config: ModelSettings, attempt: Attempt) -> Hooks | None:
     if config.hooks is None:
         return None
     path = Path(config.hooks)
@@ -173,7 +173,7 @@ def _known_verdict(like: Attempt | None, program: Program) -> Verdict | None:
 
 def _shaped(
     program: Program,
-    config: ModelConfig,
+    config: ModelSettings,
     triton: TritonConfig | None,
     resize: dict[str, Shape] | None,
 ) -> Program:
@@ -187,7 +187,7 @@ def _shaped(
 
 
 def _configured_shapes(
-    config: ModelConfig, current: Signature, exported: Signature
+    config: ModelSettings, current: Signature, exported: Signature
 ) -> dict[str, Shape]:
     try:
         specs = config.input_specs(current)

@@ -8,7 +8,7 @@ from shapeserve.errors import InvalidSettings
 from shapeserve.formats.model_file import ModelFile
 from shapeserve.formats.source import FileSource
 from shapeserve.serving.folder import Found, UserFile
-from shapeserve.serving.model_config import ModelConfig, read_config
+from shapeserve.serving.model_settings import ModelSettings, read_settings
 from shapeserve.serving.state import Record, State, StoredResize
 from shapeserve.serving.store import Store
 from shapeserve.serving.triton.config import TritonConfig
@@ -25,7 +25,7 @@ class Recipe:
 
     file: UserFile
     uploaded: bool
-    config: ModelConfig | str  # or what is wrong with it
+    config: ModelSettings | str  # or what is wrong with it
     resize: dict[str, Shape] | None
     triton: TritonConfig | None = None
     label_files: dict[str, Path] = field(default_factory=dict)  # Triton's, by output
@@ -128,8 +128,8 @@ def is_outdated(stored: Record, found: Found) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def _config(file: UserFile | None) -> ModelConfig | str:
+def _config(file: UserFile | None) -> ModelSettings | str:
     try:
-        return read_config(file.path) if file else ModelConfig()
+        return read_settings(file.path) if file else ModelSettings()
     except InvalidSettings as error:
         return str(error)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from shapeserve.protos import Message
 from shapeserve.serving.served import Served
 from shapeserve.serving.triton.config import MODEL_FILE
-from shapeserve.serving.triton.schema import ModelConfig
+from shapeserve.serving.triton.schema import TritonConfigMessage
 from shapeserve.serving.triton.tensors import data_type_of
 from shapeserve.tensors.signature import Port
 
@@ -17,8 +17,8 @@ _MAX_INT32 = 2**31 - 1
 
 def model_config(served: Served) -> Message:
     triton, loaded = served.attempt.recipe.triton, served.loaded
-    given = ModelConfig.FromString(triton.message if triton else b"")
-    config = ModelConfig(
+    given = TritonConfigMessage.FromString(triton.message if triton else b"")
+    config = TritonConfigMessage(
         name=served.id,
         platform="onnxruntime_onnx",
         backend="onnxruntime",

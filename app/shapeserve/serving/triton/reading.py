@@ -13,7 +13,7 @@ from shapeserve.graph.interface import Reshape
 from shapeserve.protos import Message
 from shapeserve.serving.text_files import decode, read_text
 from shapeserve.serving.triton.config import MODEL_FILE, Tensor, TritonConfig
-from shapeserve.serving.triton.schema import SCHEMA, ModelConfig
+from shapeserve.serving.triton.schema import SCHEMA, TritonConfigMessage
 from shapeserve.serving.triton.support import THREADS_PARAMETER, ignored, refusals
 from shapeserve.tensors.convert import MAX_RANK
 
@@ -42,7 +42,7 @@ def as_json(given: str | bytes) -> str:
 
 def _parse_text(text: str, origin: str) -> Message:
     try:
-        return text_format.Parse(text, ModelConfig())
+        return text_format.Parse(text, TritonConfigMessage())
     except text_format.ParseError as error:
         line = error.GetLine()
         place = origin if line is None else f"{origin}, line {line}"
@@ -58,7 +58,7 @@ def _parse_json(text: str) -> Message:
         if not isinstance(document := json.loads(text), dict):
             raise ValueError(f"expected a JSON object, got {quote(document)}")
         json.dumps(document, ensure_ascii=False).encode()  # protobuf trips over lone surrogates
-        return json_format.ParseDict(document, ModelConfig())
+        return json_format.ParseDict(document, TritonConfigMessage())
     except (json_format.ParseError, ValueError, TypeError, OverflowError, RecursionError) as error:
         raise InvalidSettings(f"{_GIVEN}: {_explain(str(error))}") from error
 

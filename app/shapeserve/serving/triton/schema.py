@@ -114,4 +114,4 @@ _ENUMS = {
 }
 
 SCHEMA = Schema("inference", _MESSAGES, _ENUMS)
-ModelConfig = SCHEMA["ModelConfig"]
+TritonConfigMessage = SCHEMA["ModelConfig"]

@@ -32,7 +32,7 @@ class Pad(_Table):
     value: bool | int | float = 0
 
 
-class InputConfig(_Table):
+class InputSettings(_Table):
     shape: list[int] | None = None
     shape_range: list[list[int]] | None = None
     dim_names: list[str] | None = None
@@ -43,7 +43,7 @@ class InputConfig(_Table):
         return self.model_fields_set != {"pad"}
 
 
-class ModelConfig(_Table):
+class ModelSettings(_Table):
     """A key that is left out takes the server's setting."""
 
     device: str | None = None
@@ -52,7 +52,7 @@ class ModelConfig(_Table):
     max_batch_size: Count | None = None
     hooks: str | None = None  # a path; absolute once the file is read
     labels: Labels | dict[str, Labels] | None = None
-    inputs: dict[str, InputConfig] = {}
+    inputs: dict[str, InputSettings] = {}
 
     @field_validator("labels", mode="wrap")
     @classmethod
@@ -64,7 +64,7 @@ class ModelConfig(_Table):
                 "expected a list of strings, a file's name, or a table of those by output"
             ) from None
 
-    def with_defaults(self, defaults: dict[str, object]) -> "ModelConfig":
+    def with_defaults(self, defaults: dict[str, object]) -> "ModelSettings":
         unset = {key: value for key, value in defaults.items() if getattr(self, key) is None}
         return self.model_copy(update=unset)
 
@@ -91,14 +91,14 @@ class ModelConfig(_Table):
         return json.dumps(tables, sort_keys=True)
 
 
-def read_config(path: Path) -> ModelConfig:
+def read_settings(path: Path) -> ModelSettings:
     try:
-        config = ModelConfig.model_validate(tomllib.loads(decode(path.read_bytes())))
+        config = ModelSettings.model_validate(tomllib.loads(decode(path.read_bytes())))
     except OSError as error:
         raise InvalidSettings(f"{path.name}: {error.strerror}") from error
     except ValidationError as error:
         nested = any(len(problem["loc"]) > 2 for problem in error.errors())
-        keys = (InputConfig if nested else ModelConfig).model_fields
+        keys = (InputSettings if nested else ModelSettings).model_fields
         raise InvalidSettings(f"{path.name}: {explain(error, list(keys))}") from error
     except ValueError as error:
         raise InvalidSettings(f"{path.name}: {error}") from error

@@ -1,0 +1,59 @@
+"""One measure of a model's size decides both the workers and the second engine."""
+
+import asyncio
+
+import pytest
+
+from shapeserve import Settings
+from shapeserve.cluster import sizing
+from shapeserve.serving.changes import Changes
+from shapeserve.serving.store import Store
+from tests.support.graphs import dense, save_with_external_data
+from tests.support.server import folder_of
+from tests.support.triton import model_folder, registry_of
+
+LARGE = dense(1500, 1500)  # 9 MB
+
+
+def choices(folder):
+    """The workers on eight cores, and whether a lone run gets more threads."""
+
+    async def is_widened():
+        async with registry_of(folder, lone_threads=2) as registry:
+            return (await registry.serving("m", None)).loaded.wide is not None
+
+    settings = Settings(path=folder)
+    return sizing.sized(settings, Store(settings.state_folder)).workers, asyncio.run(is_widened())
+
+
+@pytest.fixture(autouse=True)
+def _eight_cores(monkeypatch):
+    monkeypatch.setattr(sizing, "usable_cores", lambda: 8)
+    monkeypatch.setattr(sizing, "usable_memory", lambda: 16 << 30)
+
+
+@pytest.mark.parametrize("location", ["m.onnx.data", "weights"])
+def test_external_data_counts_under_any_name(tmp_path, location):
+    save_with_external_data(LARGE, tmp_path / "m.onnx", location)
+
+    assert choices(tmp_path) == (2, True)
+
+
+def test_imported_external_data_counts(tmp_path):
+    save_with_external_data(LARGE, (source := folder_of(tmp_path / ".source")) / "model.onnx")
+    files = {f"1/{file.name}": file.read_bytes() for file in source.iterdir()}
+
+    async def load():
+        async with registry_of(tmp_path) as registry:
+            await Changes(registry).import_repository("m", "{}", files)
+
+    asyncio.run(load())
+
+    assert choices(tmp_path) == (2, True)
+
+
+def test_labels_do_not_count(tmp_path):
+    config = 'output { name: "y" label_filename: "labels.txt" }'
+    model_folder(tmp_path / "m", config, {"1/model.onnx": dense(), "labels.txt": "x" * (9 << 20)})
+
+    assert choices(tmp_path) == (8, False)
