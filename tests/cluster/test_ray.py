@@ -12,6 +12,7 @@ import httpx
 import numpy as np
 import pytest
 
+from shapeserve import Client
 from tests.support.crowd import together, traffic
 from tests.support.graphs import FOREVER, SLOW, dense, floats, graph, oracle, scale
 from tests.support.manifests import bearer, manifest, rooted, variables
@@ -21,6 +22,7 @@ from tests.support.server import SHAPESERVE, Server, eventually, folder_of, outp
 pytestmark = pytest.mark.cluster
 PATIENCE = 300  # Ray starts many processes, each of which imports Ray
 NODE = {"num_cpus": 1, "num_gpus": 1}  # Ray takes a node's word for its GPUs
+ONE_TRY = {"RAY_SERVE_MAX_PER_REPLICA_RETRY_COUNT": "1"}  # so that a failed start ends sooner
 API_KEY = "key-on-the-command-line"
 WIDE = dense(8, 3)
 # Slow enough for requests to queue, and bound by reading its weights, so that batching pays.
@@ -75,7 +77,7 @@ def files_holding(text, folder):
 @pytest.fixture(scope="module")
 def cluster():
     # With a replica beside the proxy, Ray's default would leave the other nodes idle.
-    with ray_cluster({"num_cpus": 1}, NODE, NODE) as cluster:
+    with ray_cluster({"num_cpus": 1}, NODE, NODE, **ONE_TRY) as cluster:
         yield cluster
 
 
@@ -132,6 +134,16 @@ class TestThreeReplicas:
         assert server.resize("changed", {"x": [-1, 2]}).is_success
         for reply in from_replicas(3, lambda: server.predict("changed", [[1]])):
             refusal(reply, 400, "shape_mismatch")
+
+    def test_bodies_of_many_chunks_pass_through_the_proxy_whole(self, server):
+        model, x = dense(2048, 1024), floats(1024, 2048)  # 8 MiB each
+
+        with Client(str(server.base_url), headers=server.headers, trust_env=False) as client:
+            client.upload("large", model)
+            y = client.predict("large", {"x": x})["y"]
+            client.delete("large")
+
+        np.testing.assert_allclose(y, oracle(model, {"x": x})["y"], atol=1e-3)
 
     def test_replicas_queue_more_than_rays_default_and_notice_callers_leave(self, server):
         body = json.dumps(FOREVER)
@@ -224,6 +236,34 @@ def test_replicas_are_added_under_load_and_serve_what_was_stored(cluster, tmp_pa
         stop(server)
 
 
+def test_a_second_command_takes_over_only_if_its_replicas_serve(cluster, tmp_path):
+    old, new = folder_of(tmp_path / "old", m=scale(1)), folder_of(tmp_path / "new", m=scale(2))
+    broken = folder_of(tmp_path / "broken", m=b"not a model")
+    with on_ray(cluster, old) as first:
+        replica, port = first.predict("m", [[1]]).headers["x-replica"], ("--port", first.port)
+
+        with traffic(lambda: first.predict("m", [[1]]), 1) as replies:
+            assert "every model failed to load; 'm'" in failed_start(cluster, broken, *port)
+        replies.append(first.predict("m", [[1]]))
+        assert {(output(r).item(), r.headers["x-replica"]) for r in replies} == {(1, replica)}
+
+        with on_ray(cluster, new, *port) as second:
+            stop(first)
+            eventually(lambda: output(second.predict("m", [[1]])) == 2)
+            stop(second)
+
+
+def test_on_a_full_cluster_a_failed_takeover_is_undone(tmp_path):
+    old, broken = folder_of(tmp_path / "old", m=scale(1)), folder_of(tmp_path / "new", m=b"junk")
+    with ray_cluster(NODE, **ONE_TRY) as cluster, on_ray(cluster, old) as server:
+        assert "failed to load" in failed_start(cluster, broken, "--port", server.port)
+
+        eventually(lambda: server.predict("m", [[1]]).is_success, PATIENCE)
+        assert output(server.predict("m", [[1]])) == 1
+        stop(server)
+        assert "stopping once" in server.log
+
+
 def test_with_a_read_only_state_folder_changes_are_refused(cluster, tmp_path):
     # Below a file, nobody can write; permissions would not stop root.
     flags = ("--state-dir", tmp_path / "m.onnx/state", "--admin-key=key")
@@ -239,7 +279,7 @@ def test_with_a_read_only_state_folder_changes_are_refused(cluster, tmp_path):
 def test_a_state_folder_that_the_nodes_do_not_share_stops_the_start(tmp_path):
     # One path, which is another folder for a process that was started elsewhere.
     flags = ("--state-dir=/proc/self/cwd/state", "--port", free_port())
-    with chdir(folder_of(tmp_path / "node")), ray_cluster(NODE) as cluster:
+    with chdir(folder_of(tmp_path / "node")), ray_cluster(NODE, **ONE_TRY) as cluster:
         message = failed_start(cluster, tmp_path, *flags, cwd=tmp_path)
 
     assert "is not the same on every node" in message

@@ -54,23 +54,18 @@ def run(settings: Settings, layout: RaySettings) -> None:
     os.environ.setdefault("RAY_COLOR_PREFIX", "0")
     os.environ.setdefault("RAY_DEDUP_LOGS", "0")
     try:
-        from shapeserve.cluster.ray_application import application
         from shapeserve.cluster.ray_driver import deployed
     except ImportError as error:
         raise InvalidSettings(
             "--ray needs the ray extra", hint="pip install 'shapeserve[ray]'"
         ) from error
 
-    app = application(settings, layout, start_logging)
-    with suppress(KeyboardInterrupt), deployed(app, settings, layout):
+    with suppress(KeyboardInterrupt), deployed(settings, layout, start_logging):
         log.info(
             "listening on %s port %d (Ray replicas: %d)",
             settings.host,
             settings.port,
             layout.replicas,
         )
-        try:
-            while True:
-                signal.pause()
-        finally:
-            log.info("stopping once the requests in flight are answered")
+        while True:
+            signal.pause()

@@ -18,11 +18,18 @@ log = logging.getLogger(__name__)
 QUIET = {"enable_access_log": False, "log_level": "WARNING"}
 _ON_THE_HEAD = {"node:__internal_head__": 0.001}  # so that the counts last as long as the cluster
 _LOOK_BACK_SECONDS = 15  # Ray samples the load every 10
+_SURGE_PERCENT = 20  # as many as Ray replaces at a time, and at least one
 
 
 def application(
-    settings: Settings, layout: RaySettings, start_logging: StartLogging
+    settings: Settings,
+    layout: RaySettings,
+    start_logging: StartLogging,
+    *,
+    replaces: bool = False,
+    overlaps: bool = False,
 ) -> serve.Application:
+    """If it `replaces` a running one and `overlaps`, an old replica stops only for a new one."""
     Folder(settings.path, settings.name)
     resources = {"num_cpus": layout.cpus(settings), "num_gpus": layout.gpus(settings)}
     store = Store(settings.state_folder, stand_in=False)
@@ -35,6 +42,7 @@ def application(
         ray_actor_options={"num_cpus": 0, "resources": _ON_THE_HEAD},
         max_ongoing_requests=settings.max_queue,
         graceful_shutdown_wait_loop_s=0.1,
+        max_surge_percent=100,
         logging_config=QUIET,
     )
     replicas = serve.deployment(
@@ -46,12 +54,15 @@ def application(
         max_ongoing_requests=2 * settings.max_queue + settings.max_batch_size,
         max_queued_requests=settings.max_queue,
         graceful_shutdown_timeout_s=settings.drain_seconds,
+        max_surge_percent=_SURGE_PERCENT if overlaps else 0,
         logging_config=QUIET,
         **_scaling(layout),
     )
     identity = store.identity() if store.persistent else None
     values = _for_replicas(settings, layout)
-    bound: serve.Application = replicas.bind(values, identity, tally.bind(), start_logging)
+    bound: serve.Application = replicas.bind(
+        values, identity, tally.bind(), start_logging, replaces
+    )
     return bound
 
 

@@ -14,10 +14,14 @@ from ray.exceptions import RayError
 from ray.serve.context import _get_global_client
 from ray.serve.exceptions import RayServeException
 
-from shapeserve.cluster.ray_application import QUIET
+from shapeserve.cluster.ray_application import QUIET, application
 from shapeserve.cluster.ray_settings import RaySettings
+from shapeserve.cluster.ray_succession import Snapshot, must_make_room
+from shapeserve.cluster.replica import StartLogging
 from shapeserve.errors import InvalidSettings
 from shapeserve.serving.settings import Settings
+
+log = logging.getLogger(__name__)
 
 APPLICATION = "shapeserve"
 _CONNECT_SECONDS = 5.0
@@ -27,17 +31,23 @@ _SPREAD_REQUESTS = {"RAY_SERVE_PROXY_PREFER_LOCAL_NODE_ROUTING": "0"}
 
 
 @contextmanager
-def deployed(app: serve.Application, settings: Settings, layout: RaySettings) -> Iterator[None]:
+def deployed(
+    settings: Settings, layout: RaySettings, start_logging: StartLogging
+) -> Iterator[None]:
     """Enters when every replica serves. On leaving, they answer what is in flight and stop."""
     _connect(layout.ray or "auto")
     serve_was_running = _get_global_client(raise_if_no_controller_running=False) is not None
     try:
         _start_proxies(settings, layout)
+        ours = _take_over(settings, layout, start_logging)
         try:
-            _start_replicas(app)
             yield
         finally:
-            serve.delete(APPLICATION)
+            if Snapshot(APPLICATION).versions == ours.versions:
+                log.info("stopping once the requests in flight are answered")
+                serve.delete(APPLICATION)
+            else:
+                log.info("this command's replicas were replaced or removed, so it stops none")
     finally:
         if not serve_was_running and not serve.status().applications:
             serve.shutdown()  # type: ignore[no-untyped-call]
@@ -74,6 +84,26 @@ def _start_proxies(settings: Settings, layout: RaySettings) -> None:
             f"Ray Serve already listens on {http.host}:{http.port} in this cluster",
             hint="give that --host and --port, or end it with `serve shutdown`",
         )
+
+
+def _take_over(settings: Settings, layout: RaySettings, start_logging: StartLogging) -> Snapshot:
+    """After a failure or a signal, the cluster runs what it ran before."""
+    before = Snapshot(APPLICATION)
+    overlaps = bool(before) and not must_make_room(layout.cpus(settings), layout.gpus(settings))
+    app = application(settings, layout, start_logging, replaces=bool(before), overlaps=overlaps)
+    if before:
+        how = "each once a new one serves" if overlaps else "which must stop first to make room"
+        log.info("replacing the running replicas, %s", how)
+    try:
+        _start_replicas(app)
+    except BaseException:
+        if before:
+            before.restore()
+            log.warning("the application that was running is put back")
+        else:
+            serve.delete(APPLICATION)
+        raise
+    return Snapshot(APPLICATION)
 
 
 def _start_replicas(app: serve.Application) -> None:

@@ -35,6 +35,7 @@ class Replica:
         identity: str | None,
         tally: DeploymentHandle[Any],
         start_logging: StartLogging,
+        replaces: bool,
     ) -> None:
         """`identity` is that of the state folder as the deployer saw it; None if read-only."""
         # Whoever owns the proxy decides who reaches it, so admin routes always need a key.
@@ -53,6 +54,15 @@ class Replica:
             log.warning("admin routes are closed: there is no admin key, and nowhere to put one")
             settings = Settings(**values, host=settings.host, admin_key=secrets.token_urlsafe())
         self._app = _ReplicaApp(settings, store, tally)
+        self._is_on_trial = replaces
+
+    async def check_health(self) -> None:
+        """Ray first calls it between the start-up and the first request."""
+        registry = self._app.registry
+        if self._is_on_trial and not registry.is_ready:
+            id, failure = next((id, e.failure) for id, e in registry.entries.items() if e.failure)
+            raise InvalidSettings(f"every model failed to load; {id!r}: {failure.error}")
+        self._is_on_trial = False
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         return self._app
@@ -64,6 +74,7 @@ class _ReplicaApp:
     def __init__(self, settings: Settings, store: Store, tally: DeploymentHandle[Any]) -> None:
         self._team = ReplicaTeam(settings, store, self._call_tally)
         self._server = App(settings, self._team, store)
+        self.registry = self._server.registry
         self._id = serve.get_replica_context().replica_id.unique_id
         self._tally = tally
         self._reporting: asyncio.Task[None] | None = None
