@@ -2,6 +2,7 @@
 
 import pickle
 import tracemalloc
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -271,14 +272,16 @@ def test_a_rollback_reaches_what_a_version_policy_allows(serve, tmp_path, policy
         assert client.model("m")["state"] == "ready"
 
 
-def test_an_upload_from_a_path_is_streamed(client, tmp_path):
+@pytest.mark.parametrize("given", [str, Path.read_bytes], ids=["path", "bytes"])
+def test_an_upload_is_sent_without_a_copy(client, tmp_path, given):
     with (path := tmp_path / "large.onnx").open("wb") as file:
         file.truncate(32 << 20)
+    source = given(path)
 
     tracemalloc.start()
     try:
         with pytest.raises(errors.InvalidModel):
-            client.upload("large", str(path))
+            client.upload("large", source)
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()

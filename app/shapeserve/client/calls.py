@@ -1,5 +1,6 @@
 """`Client`: one method for each route."""
 
+import io
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -242,5 +243,6 @@ def _specs(inputs: Specs) -> Any:
 
 
 def _part(field: str, file: Source, stack: ExitStack) -> tuple[str, Any]:
-    filename = field if isinstance(file, bytes | bytearray | memoryview) else Path(file).name
-    return filename, stack.enter_context(bodies.opened(file))
+    if isinstance(file, bytes | bytearray | memoryview):
+        return field, io.BytesIO(file)  # which httpx sends in pieces
+    return Path(file).name, stack.enter_context(bodies.opened(file))

@@ -17,6 +17,7 @@ T = TypeVar("T")
 _CONNECT_SECONDS = 10.0
 _FIRST_PAUSE_SECONDS = 0.2
 _MAX_PAUSE_SECONDS = 60.0
+_PIECE_BYTES = 1 << 20
 _BUSY = (429, 502, 503)
 # Not timeouts: repeating a call that was too slow only adds to the server's work.
 _BROKEN = (httpx.NetworkError, httpx.RemoteProtocolError)
@@ -58,6 +59,9 @@ class Channel:
         seconds = self._timeout if timeout is None else timeout
         request["timeout"] = httpx.Timeout(seconds, connect=min(_CONNECT_SECONDS, seconds or 1e9))
         request["headers"] = (self._as_admin if admin else self._as_user) | (headers or {})
+        if isinstance(body := request.get("content"), bytes) and len(body) > _PIECE_BYTES:
+            request["content"] = _pieces(body)
+            request["headers"]["content-length"] = str(len(body))
         pauses = _Pauses(self._retries if safe else 0, seconds)
         while True:
             try:
@@ -104,6 +108,11 @@ def path_of(*parts: str | int) -> str:
         if part in ("", ".", "..") or "/" in part or not part.isprintable():
             raise InvalidRequest(f"{quote(part)} cannot name a model, a version or a job")
     return "".join(f"/{escape(str(part), safe='')}" for part in parts)
+
+
+def _pieces(body: bytes) -> list[memoryview]:
+    """httpx copies what is left of a piece after each send, which for a long one is quadratic."""
+    return [memoryview(body)[at : at + _PIECE_BYTES] for at in range(0, len(body), _PIECE_BYTES)]
 
 
 def _retry_after(reply: httpx.Response) -> float | None:
