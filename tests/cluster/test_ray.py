@@ -255,7 +255,10 @@ def test_a_second_command_takes_over_only_if_its_replicas_serve(cluster, tmp_pat
 
 def test_on_a_full_cluster_a_failed_takeover_is_undone(tmp_path):
     old, broken = folder_of(tmp_path / "old", m=scale(1)), folder_of(tmp_path / "new", m=b"junk")
-    with ray_cluster(NODE, **ONE_TRY) as cluster, on_ray(cluster, old) as server:
+    with (
+        ray_cluster(NODE, **ONE_TRY) as cluster,
+        on_ray(cluster, old, "--max-replicas=2") as server,
+    ):
         assert "failed to load" in failed_start(cluster, broken, "--port", server.port)
 
         eventually(lambda: server.predict("m", [[1]]).is_success, PATIENCE)
