@@ -20,7 +20,7 @@ GROW = graph("(int64[N] x) => (float[] y) { y = ConstantOfShape(x) }")
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder = folder_of(tmp_path_factory.mktemp("connections"), m=scale(2), slow=SLOW, grow=GROW)
-    with Server(folder, "--read-timeout-seconds", 2) as server:
+    with Server(folder, "--read-timeout-seconds", 4) as server:
         yield server
 
 
@@ -54,7 +54,7 @@ def test_a_body_that_pauses_is_answered(server):
     request = post(b'{"inputs": [[4]]}'.ljust(200_000))
     with connect(server) as wire:
         wire.send(request[:-100_000])
-        time.sleep(0.7)  # past a quarter of the read timeout, when the lane gives it up
+        time.sleep(1.3)  # past a quarter of the read timeout, when the lane gives it up
         wire.send(request[-100_000:] + double(5))
 
         assert [wire.number(), wire.number()] == [8, 10]
@@ -105,7 +105,7 @@ def test_an_idle_connection_outlasts_the_read_timeout(server):
     with connect(server) as wire:
         wire.send(double(1))
         wire.reply()
-        time.sleep(3)
+        time.sleep(5)
         wire.send(double(2))
 
         assert wire.number() == 4

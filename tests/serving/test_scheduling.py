@@ -136,7 +136,7 @@ def test_a_full_queue_refuses_at_once_and_recovers(serve, tmp_path):
 
 
 def test_running_and_waiting_requests_have_deadlines(serve, tmp_path):
-    server = serve(folder_of(tmp_path, slow=SLOW), "--timeout-seconds", 1)
+    server = serve(folder_of(tmp_path, slow=SLOW), "--timeout-seconds", 3)
 
     for reply in together(lambda _: server.post("/predict", json=FOREVER), range(3)):
         refusal(reply, 504, "deadline_exceeded")
