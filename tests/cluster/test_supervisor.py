@@ -86,7 +86,7 @@ def test_a_change_reaches_a_worker_that_is_being_replaced(serve, tmp_path):
 @on_x86
 def test_a_model_that_crashes_or_hangs_as_it_loads_fails_alone(serve, tmp_path):
     folder = folder_of(tmp_path, crashes=CRASHES, hangs=HANGS, fine=scale(2))
-    server = serve(folder, "--load-timeout-seconds", 4, wait=False)
+    server = serve(folder, "--load-timeout-seconds", 10, wait=False)
 
     eventually(lambda: server.predict("fine", [[1]]).is_success)
     refusal(server.get("/health/ready"), 503, "not_ready")

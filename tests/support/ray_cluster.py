@@ -4,6 +4,7 @@ Run as a program, this file is the process that holds the nodes. So Ray is never
 whoever uses the cluster, and never without the switches.
 """
 
+import itertools
 import json
 import os
 import signal
@@ -25,6 +26,7 @@ FOR_A_BUSY_MACHINE = {
     "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
     "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "60",
 }
+_PORTS = itertools.count(8100)
 
 
 def require_loopback_only():
@@ -36,8 +38,8 @@ def require_loopback_only():
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """The namespace is ours alone, and Ray picks its own ports from higher ranges."""
+    return next(_PORTS)
 
 
 class RayCluster:

@@ -21,6 +21,8 @@ _PIECE_BYTES = 1 << 20
 _BUSY = (429, 502, 503)
 # Not timeouts: repeating a call that was too slow only adds to the server's work.
 _BROKEN = (httpx.NetworkError, httpx.RemoteProtocolError)
+# Past its limit on idle connections, httpx closes some that another thread has just been given.
+_LIMITS = httpx.Limits(max_connections=100, max_keepalive_connections=100)
 
 
 class Channel:
@@ -37,7 +39,7 @@ class Channel:
             raise InvalidSettings("timeout must be above 0, and retries at least 0")
         self._as_user, self._as_admin = _bearer(api_key or admin_key), _bearer(admin_key or api_key)
         self._timeout, self._retries = timeout, retries
-        self._http = httpx.Client(base_url=_base_url(url), **options)
+        self._http = httpx.Client(base_url=_base_url(url), **({"limits": _LIMITS} | options))
 
     def close(self) -> None:
         self._http.close()

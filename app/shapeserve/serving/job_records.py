@@ -81,13 +81,7 @@ class JobRecords:
         if not _JOB_ID.fullmatch(job):
             raise unknown
         alive = self._is_alive(job)  # first, or a job that ends meanwhile would look dead
-        try:
-            status = JobStatus.model_validate_json(
-                (self._folder / job / "status.json").read_bytes()
-            )
-        except (OSError, ValidationError):
-            raise unknown from None
-        if status.model != model:
+        if (status := self._written(job)) is None or status.model != model:
             raise unknown
         return status if alive or status.state != "running" else self._after_death(status)
 
@@ -99,7 +93,8 @@ class JobRecords:
         return found
 
     def count_running(self) -> int:
-        return sum(map(self._is_alive, self._ids()))
+        """A job says that it has ended a moment before it lets go of its lock."""
+        return sum(self._is_alive(job) and not self._has_ended(job) for job in self._ids())
 
     def mark(self, job: str, name: Literal["cancel", "publishing"], text: str = "") -> None:
         with storage_errors():
@@ -110,6 +105,15 @@ class JobRecords:
 
     def forget(self, job: str) -> None:
         shutil.rmtree(self._folder / job, ignore_errors=True)
+
+    def _written(self, job: str) -> JobStatus | None:
+        try:
+            return JobStatus.model_validate_json((self._folder / job / "status.json").read_bytes())
+        except (OSError, ValidationError):
+            return None
+
+    def _has_ended(self, job: str) -> bool:
+        return (status := self._written(job)) is not None and status.state != "running"
 
     def _after_death(self, status: JobStatus) -> JobStatus:
         """Its worker may have died between storing the new version and saying so."""
