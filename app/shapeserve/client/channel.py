@@ -39,7 +39,8 @@ class Channel:
             raise InvalidSettings("timeout must be above 0, and retries at least 0")
         self._as_user, self._as_admin = _bearer(api_key or admin_key), _bearer(admin_key or api_key)
         self._timeout, self._retries = timeout, retries
-        self._http = httpx.Client(base_url=_base_url(url), **({"limits": _LIMITS} | options))
+        options = {"limits": _LIMITS, **options}
+        self._http = httpx.Client(base_url=_base_url(url), **options)
 
     def close(self) -> None:
         self._http.close()
