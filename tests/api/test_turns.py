@@ -28,3 +28,16 @@ def test_other_callbacks_run_between_long_pieces_of_work():
     assert (first, type(failure), rest) == (6, ZeroDivisionError, [3, 2])
     assert [event for event in events if event != "small"] == [1, 0, 2, 3]
     assert events.index("small") < events.index(2)
+
+
+def test_work_that_asks_for_more_work_does_not_nest():
+    async def main():
+        turns, last = Turns(), asyncio.get_running_loop().create_future()
+
+        def piece(left):
+            turns.take(partial(piece, left - 1) if left else partial(last.set_result, "done"))
+
+        turns.take(partial(piece, 5000))
+        return await asyncio.wait_for(last, 30)
+
+    assert asyncio.run(main()) == "done"

@@ -1,12 +1,18 @@
 """A body of known size, put together where it will be used."""
 
+import ctypes
 import os
+
+# `bytearray(size)` writes zeros, which takes time, and memory for bytes that may never be sent.
+_unfilled = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, ctypes.c_ssize_t)(
+    ("PyByteArray_FromStringAndSize", ctypes.pythonapi)
+)
 
 
 class Arrival:
     def __init__(self, size: int, padding: int, descriptor: int | None) -> None:
         """`padding` shifts the body in memory. With TLS there is no descriptor to read from."""
-        self.body = bytearray(padding + size)
+        self.body: bytearray = _unfilled(None, padding + size)  # not to be read until whole
         del self.body[:padding]  # this moves the start, and not the bytes
         self._rest, self._descriptor = memoryview(self.body), descriptor
         self.missing = size

@@ -78,8 +78,9 @@ class Intake:
     def new_request_id(self) -> bytes:
         return b"%s-%x" % (self._prefix, next(self._numbers))
 
-    def comes_alone(self, connection: object, now: float) -> bool:
+    def comes_alone(self, connection: object) -> bool:
         """Notes a request, and says whether no other connection has lately sent one."""
+        now = time.perf_counter()
         alone = id(connection) == self._last_connection or now - self._last_at > _LULL_SECONDS
         self._last_connection, self._last_at = id(connection), now
         return alone

@@ -5,7 +5,7 @@ from typing import Any
 
 import httptools
 
-from shapeserve.api.exchange import given_request_id
+from shapeserve.api.exchange import SMALL_BYTES, given_request_id
 from shapeserve.api.inference import Route
 from shapeserve.api.routes import predict
 from shapeserve.api.turns import LARGE_BYTES
@@ -25,7 +25,7 @@ class Head:
     route: Route
     scope: dict[str, Any]  # the part of an ASGI scope that the head decides
     request_id: bytes | None
-    context: bytes  # all that the answer depends on, besides the body
+    context: bytes  # all that the answer depends on besides the body, and whether that is large
     size = 0
     padding = 0  # before the body, so that the raw tensors after its JSON are aligned
     keep_alive = is_plain = is_framed = False
@@ -70,5 +70,5 @@ def usual_head(text: bytes) -> Head | None:
     head.route, head.scope = route, {"method": "POST", "path": path.decode(), "query_string": query}
     head.request_id = given_request_id(head.headers)
     lines = [b"%b:%b" % line for line in head.headers.items() if line[0].startswith(_MEANINGFUL)]
-    head.context = b"\n".join([head.url, *lines])
+    head.context = b"\n".join([head.url, b"%d" % (head.size > SMALL_BYTES), *lines])
     return head

@@ -136,7 +136,7 @@ class Lane(Connection):
 
     def _start(self, request: _Request, body: Body) -> None:
         inference, head = self._inference, request.head
-        alone = self._intake.comes_alone(self, request.started)
+        alone = self._intake.comes_alone(self)
         try:
             if known := self._precedents.recall(head, body):
                 precedent, served, feeds = known
@@ -179,7 +179,10 @@ class Lane(Connection):
                 self._send(request, 200, _JSON_OK, body)
             elif (size := self._inference.check_results(served, results)) > SMALL_BYTES:
                 work = self._inference.turns.run(size, partial(call.encode, served, results))
-                work.add_done_callback(partial(self._encoded, request))
+                if work.done():  # a turn later, a client that has stopped sending would be gone
+                    self._encoded(request, work)
+                else:
+                    work.add_done_callback(partial(self._encoded, request))
             else:
                 reply = call.encode(served, results)
                 if precedent:

@@ -17,11 +17,13 @@ class Turns:
     def __init__(self) -> None:
         self._waiting: deque[Callable[[], None]] = deque()
         self._spent: float | None = None  # in this turn of the loop, if one is being counted
+        self._is_working = False
 
     def take(self, work: Callable[[], None]) -> None:
         """At once, if this turn has time left. `work` must not raise."""
         self._waiting.append(work)
-        self._work()
+        if not self._is_working:  # work may ask for more work
+            self._work()
 
     def run(self, size: int, work: Callable[[], T]) -> asyncio.Future[T]:
         loop = asyncio.get_running_loop()
@@ -43,10 +45,14 @@ class Turns:
         if self._spent is None:
             self._spent = 0.0
             asyncio.get_running_loop().call_soon(self._next_turn)
-        while self._waiting and self._spent < _SECONDS_A_TURN:
-            started = perf_counter()
-            self._waiting.popleft()()
-            self._spent += perf_counter() - started
+        self._is_working = True
+        try:
+            while self._waiting and self._spent < _SECONDS_A_TURN:
+                started = perf_counter()
+                self._waiting.popleft()()
+                self._spent += perf_counter() - started
+        finally:
+            self._is_working = False
 
     def _next_turn(self) -> None:
         self._spent = None

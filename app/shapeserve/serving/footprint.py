@@ -1,6 +1,7 @@
 """How large a model is, told without loading it."""
 
 import glob
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,12 +14,11 @@ from shapeserve.serving.folder import UserFile
 _MAX_PARSED_BYTES = 32 << 20
 
 
-def model_bytes(file: UserFile) -> int:
-    """The file and its external data."""
-    if file.beside:
-        data = {path for _, path in file.beside}
-    else:
-        data = _named_by(file.path) or _named_after(file.path)
+def model_bytes(file: UserFile, data: Iterable[Path] | None = None) -> int:
+    """The file and its external data, which is looked for unless a load has found it."""
+    if data is None:
+        imported = {path for _, path in file.beside}
+        data = imported or _named_by(file.path) or _named_after(file.path)
     return sum(map(_size, {file.path, *data}))
 
 

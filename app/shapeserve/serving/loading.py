@@ -141,7 +141,7 @@ def _wide(
     if like and like.loaded and like.loaded.wide and like.loaded.wide.variant == program.variant:
         return replace(program, engine=like.loaded.wide.engine)
     threads = None if config.threads else settings.lone_threads
-    if wide := widened(program, model_bytes(attempt.recipe.file), threads):
+    if wide := widened(program, model_bytes(attempt.recipe.file, attempt.companions), threads):
         _warm_up(wide)
     return wide
 

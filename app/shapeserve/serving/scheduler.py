@@ -116,9 +116,9 @@ class Scheduler:
         with self._lock:
             self._meter.queued(1)
             self._meter.started(job.rows, [0.0])
-            if isinstance(outcome, Exception) or (kind := self._kinds.get(job.kind)) is None:
+            if isinstance(outcome, Exception):
                 return False
-            kind.record(job.rows, False, seconds)
+            self._kind_of(job).record(job.rows, False, seconds)
         self._meter.ran(1, job.rows, seconds)
         return self.is_brief(job)
 
@@ -190,10 +190,7 @@ class Scheduler:
                 self.idle += 1
                 return None
             first = next(iter(self._waiting))
-            if (kind := self._kinds.get(first.kind)) is None:
-                if len(self._kinds) >= _MAX_KINDS:
-                    self._kinds.clear()
-                kind = self._kinds[first.kind] = _Kind()
+            kind = self._kind_of(first)
             wide = self._loaded.wide is not None and self._activity.cores_are_free()
             jobs, rows = [first], first.rows
             if len(self._waiting) > 1 and first.shares and kind.may_merge(first):
@@ -211,6 +208,13 @@ class Scheduler:
         brief = seconds is not None and seconds < _HOP_SECONDS
         inline = unshared and seconds is not None and seconds < _UNSHARED_LOOP_SECONDS
         return _Run(jobs, rows, kind, wide, inline or brief, brief)
+
+    def _kind_of(self, job: Job) -> _Kind:
+        if (kind := self._kinds.get(job.kind)) is None:
+            if len(self._kinds) >= _MAX_KINDS:
+                self._kinds.clear()
+            kind = self._kinds[job.kind] = _Kind()
+        return kind
 
     def _oldest_that_fit(self, first: Job, kind: _Kind, wide: bool) -> tuple[list[Job], int]:
         row_bytes = sum([array.nbytes for array in first.feeds.values()]) / first.rows
