@@ -113,6 +113,7 @@ def _load(attempt: Attempt, settings: Settings, like: Attempt | None) -> Loaded:
         attempt.companions = file.source.companions
         context = Context(config.threads or settings.threads, config.device or settings.device)
         program = Program.load(file, context)
+        attempt.companions = dict(attempt.companions)  # labels and hooks join only this copy
     program = _shaped(program, config, triton, recipe.resize)
     labels = read_labels(config, recipe.label_files, program.signature, attempt.companions)
 
@@ -141,7 +142,8 @@ def _wide(
     if like and like.loaded and like.loaded.wide and like.loaded.wide.variant == program.variant:
         return replace(program, engine=like.loaded.wide.engine)
     threads = None if config.threads else settings.lone_threads
-    if wide := widened(program, model_bytes(attempt.recipe.file, attempt.companions), threads):
+    size = model_bytes(attempt.recipe.file, program.origin.file.source.companions)
+    if wide := widened(program, size, threads):
         _warm_up(wide)
     return wide
 
