@@ -236,10 +236,11 @@ def test_replicas_are_added_under_load_and_serve_what_was_stored(cluster, tmp_pa
         stop(server)
 
 
-def test_a_second_command_takes_over_only_if_its_replicas_serve(cluster, tmp_path):
+def test_a_second_command_takes_over_only_if_its_replicas_serve(tmp_path):
     old, new = folder_of(tmp_path / "old", m=scale(1)), folder_of(tmp_path / "new", m=scale(2))
     broken = folder_of(tmp_path / "broken", m=b"not a model")
-    with on_ray(cluster, old) as first:
+    # A cluster of its own, since the proxies outlive a takeover and keep their port.
+    with ray_cluster(NODE, NODE, **ONE_TRY) as cluster, on_ray(cluster, old) as first:
         replica, port = first.predict("m", [[1]]).headers["x-replica"], ("--port", first.port)
 
         with traffic(lambda: first.predict("m", [[1]]), 1) as replies:
