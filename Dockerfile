@@ -2,7 +2,7 @@ FROM python:3.12-slim AS build
 RUN python -m venv /opt/shapeserve
 COPY pyproject.toml README.md LICENSE /source/
 COPY app /source/app
-RUN /opt/shapeserve/bin/pip install --no-cache-dir "/source[grpc,otel,remote,train]"
+RUN /opt/shapeserve/bin/pip install --no-cache-dir "/source[all,otel]"
 
 FROM build AS build-cuda
 # The two packages install the same files. The extras bring CUDA's own libraries.

@@ -3,7 +3,7 @@ BIN := .venv/bin
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: serve install lint bench soak digits test test-real test-packaging test-clients \
+.PHONY: serve install lint bench soak digits churn test test-real test-packaging test-clients \
 	test-conformance test-browser test-cluster test-asgi test-s3
 
 serve: install
@@ -41,6 +41,9 @@ soak: .venv/.dev
 digits: .venv/.dev
 	$(BIN)/python scripts/train_digits.py
 
+churn: .venv/.dev
+	$(BIN)/python scripts/train_churn.py
+
 # Made beforehand, since the tests' namespace reaches no packages.
 .tools/manifests/.made: | .venv/.dev
 	$(BIN)/uv venv -q --allow-existing --python $(BIN)/python .tools/manifests
@@ -52,7 +55,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/.core: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install -q -e .
+	$(BIN)/pip install -q -e '.[all]'
 	@$(BIN)/python -m compileall -q app
 	@touch $@
 

@@ -215,6 +215,31 @@ class Training(nn.TrainOneStepCell):
         )
 
 
+class Checked(nn.Cell):
+    """Takes at least 2 steps, and not 4 or 9. Its two inputs must have one shape."""
+
+    def construct(self, a, b):
+        if a.shape != b.shape:
+            raise ValueError("they differ")
+        if a.shape[1] < 2:
+            raise ValueError("too short")
+        if a.shape[1] in (4, 9):
+            raise ValueError("unlucky")
+        return a + b
+
+
+class Wide(nn.Cell):
+    """What the engine has no float64 kernel for, or computes in doubles for an int64."""
+
+    def construct(self, x, n):
+        return (
+            (ops.erf(x), ops.gelu(x), ops.gelu(x, "tanh"), ops.hardsigmoid(x), ops.hardswish(x)),
+            (ops.mish(x), ops.selu(x), ops.Softplus()(x), ops.softsign(x), ops.elu(x)),
+            (ops.celu(x, 2.0), mint.nn.functional.leaky_relu(x, 0.25)),
+            (ops.pow(n, 39), ops.ReduceSum()(n), ops.ReduceMean()(n), ops.prod(n[:2])),
+        )
+
+
 IMAGES, SEQUENCES = [(2, 2, 7, 6), (3, 2, 8, 9)], [(2, 5, 6), (3, 7, 6)]
 # The network, the input shape of each case, and the axes that are exported as dynamic.
 NETWORKS = {
@@ -269,6 +294,9 @@ def main(names):
     FOLDER.mkdir(exist_ok=True)
     for name in names or NETWORKS:
         make(name, *NETWORKS[name])
+    free = [ms.Tensor(shape=[None, None], dtype=ms.float32) for _ in "ab"]
+    export("checked", Checked(), *free)
+    export("wide", Wide(), *(ms.Tensor(shape=[None], dtype=t) for t in (ms.float64, ms.int64)))
     export("unsupported", Unsupported(), ops.ones(IMAGES[0]))
     export("training", Training(), ops.ones((2, 6)), ops.ones((2, 6)))
 

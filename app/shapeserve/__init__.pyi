@@ -6,9 +6,9 @@ from shapeserve.api.native.hook_messages import HookRequest as HookRequest
 from shapeserve.client import Client as Client
 from shapeserve.errors import ShapeserveError as ShapeserveError
 from shapeserve.formats.model_file import ModelType as ModelType
+from shapeserve.library.graph import Graph as Graph
+from shapeserve.library.model import Model as Model
 from shapeserve.runtime.context import Context as Context
-from shapeserve.runtime.library.graph import Graph as Graph
-from shapeserve.runtime.library.model import Model as Model
 from shapeserve.runtime.training.config import TrainCfg as TrainCfg
 from shapeserve.serving.config.settings import Settings as Settings
 from shapeserve.tensors.selected_rows import SelectedRows as SelectedRows

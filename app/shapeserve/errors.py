@@ -9,6 +9,7 @@ if TYPE_CHECKING:  # the client has no other use for pydantic
     from pydantic import ValidationError
 
 __all__ = [
+    "BreakingChange",
     "DeadlineExceeded",
     "DeviceLost",
     "DtypeMismatch",
@@ -28,6 +29,7 @@ __all__ = [
     "NotReady",
     "OutOfMemory",
     "Overloaded",
+    "PreconditionFailed",
     "RequestTimeout",
     "ShapeMismatch",
     "ShapeserveError",
@@ -170,6 +172,18 @@ class InvalidState(ShapeserveError):
     """The call does not suit the object's state, such as a `Model` that was freed."""
 
     code, status = "invalid_state", 409
+
+
+class BreakingChange(InvalidState):
+    """A new version would break the callers of the one that serves. See its `differences`."""
+
+    code, status = "breaking_change", 409
+
+
+class PreconditionFailed(ShapeserveError):
+    """The model has changed since the ETag in `If-Match` was read."""
+
+    code, status = "precondition_failed", 412
 
 
 class TooLarge(ShapeserveError):

@@ -6,6 +6,8 @@ import hashlib
 import os
 import secrets
 import stat
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import lru_cache
 from pathlib import Path, PurePosixPath
 from typing import IO, TypeAlias
@@ -48,10 +50,16 @@ def cannot_read(error: OSError) -> str:
 
 
 def replace_file(path: Path, data: bytes, mode: int = 0o666, *, durable: bool = True) -> None:
+    with _replacing(path, mode, durable=durable) as file:
+        file.write(data)
+
+
+@contextmanager
+def _replacing(path: Path, mode: int = 0o666, *, durable: bool = True) -> Iterator[IO[bytes]]:
     draft = path.with_name(f".{secrets.token_hex(8)}.draft")
     try:
         with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-            file.write(data)
+            yield file
             file.flush()
             if durable:
                 os.fsync(file.fileno())
@@ -63,14 +71,23 @@ def replace_file(path: Path, data: bytes, mode: int = 0o666, *, durable: bool = 
 
 
 def write_output(path: Path, data: bytes) -> None:
+    with open_output(path) as file:
+        file.write(data)
+
+
+@contextmanager
+def open_output(path: Path) -> Iterator[IO[bytes]]:
     """Write a user's output file. An existing file keeps its mode; links and pipes are followed."""
+    opened: AbstractContextManager[IO[bytes]]
     try:
         if not os.path.exists(path):
-            replace_file(path, data)
+            opened = _replacing(path)
         elif path.is_file():
-            replace_file(path.resolve(), data, stat.S_IMODE(path.stat().st_mode))
+            opened = _replacing(path.resolve(), stat.S_IMODE(path.stat().st_mode))
         else:
-            path.write_bytes(data)
+            opened = path.open("wb")
+        with opened as file:
+            yield file
     except OSError as error:
         raise InvalidRequest(f"cannot write {str(path)!r}: {error.strerror}") from error
 

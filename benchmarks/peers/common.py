@@ -18,11 +18,11 @@ class Engine:
         options = ort.SessionOptions()
         options.intra_op_num_threads = SETUP.threads
         options.add_session_config_entry("session.intra_op.allow_spinning", str(int(SETUP.spin)))
-        self._session = ort.InferenceSession(SETUP.model, options, ["CPUExecutionProvider"])
+        self.session = ort.InferenceSession(SETUP.model, options, ["CPUExecutionProvider"])
         print(SETUP.loaded_line, flush=True)
 
     def run(self, feeds: Tensors) -> np.ndarray:
-        return self._session.run(None, feeds)[0]
+        return self.session.run(None, feeds)[0]
 
     def run_batch(self, requests: list[Tensors]) -> list[np.ndarray]:
         """Every request has one row."""

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import socket
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import uvicorn
@@ -10,15 +11,15 @@ from common import HOST, SETUP, Engine
 from fastapi import FastAPI, Request, Response
 
 
-def serve() -> None:
-    engine, pool = Engine(), ThreadPoolExecutor(1)
+def serve(answer: Callable[[bytes], bytes], threads: int = 1) -> None:
+    pool = ThreadPoolExecutor(threads)
 
     async def predict(request: Request) -> Response:
         body = await request.body()
         if SETUP.off_loop:
-            reply = await asyncio.get_running_loop().run_in_executor(pool, engine.answer, body)
+            reply = await asyncio.get_running_loop().run_in_executor(pool, answer, body)
         else:
-            reply = engine.answer(body)
+            reply = answer(body)
         return Response(reply, media_type="application/json")
 
     app = FastAPI(openapi_url=None, telemetry={"tracing": False, "metrics": False, "logs": False})
@@ -38,8 +39,12 @@ def serve() -> None:
     uvicorn.Server(config).run([socket.create_server((HOST, SETUP.port), reuse_port=True)])
 
 
-if __name__ == "__main__":
+def fork_workers() -> None:
     for _ in range(SETUP.workers - 1):
         if os.fork() == 0:
             break
-    serve()
+
+
+if __name__ == "__main__":
+    fork_workers()
+    serve(Engine().answer)

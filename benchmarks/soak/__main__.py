@@ -6,13 +6,14 @@ import signal
 import tempfile
 from pathlib import Path
 
-from benchmarks.soak import changes, memory, overload, recovery
+from benchmarks.soak import changes, memory, overload, probes, recovery
 
 _MAX_SECONDS, _MAX_BYTES = 600, 12 << 30
 
 
 def main() -> None:
-    trials = {t.__name__: t for part in (changes, overload, memory, recovery) for t in part.TRIALS}
+    parts = changes, overload, memory, probes, recovery
+    trials = {t.__name__: t for part in parts for t in part.TRIALS}
     options = argparse.ArgumentParser(description=__doc__)
     options.add_argument("--only", nargs="+", choices=trials, default=trials)
     resource.setrlimit(resource.RLIMIT_DATA, (_MAX_BYTES, _MAX_BYTES))

@@ -6,6 +6,7 @@ import random
 import re
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from http.client import HTTPConnection
@@ -18,7 +19,7 @@ import onnx
 from onnx import numpy_helper
 
 from benchmarks import processes
-from benchmarks.harness import drive, serving, shapeserve
+from benchmarks.harness import Request, drive, serving, shapeserve
 from benchmarks.soak.common import (
     MB,
     client,
@@ -30,6 +31,51 @@ from benchmarks.workloads import mlp
 
 
 def swaps(folder: Path) -> str:
+    def change(http: httpx.Client) -> None:
+        for version in range(2, 102):
+            http.put("/models/m", content=scale(version)).raise_for_status()
+
+    return f"100 swaps under 32 connections: {_under_load(folder, change)}"
+
+
+def rollouts(folder: Path) -> str:
+    def change(http: httpx.Client) -> None:
+        for version in range(2, 102):
+            http.put("/models/m?stage=true", content=scale(version)).raise_for_status()
+            for traffic in {"shadow": version}, {"split": {1: 50, version: 50}}:
+                http.put("/models/m/traffic", json=traffic).raise_for_status()
+            http.post(f"/models/m/versions/{version}/promote").raise_for_status()
+            assert http.delete(f"/models/m/versions/{version}").json()["version"] == "1"
+
+    rounds = "100 rounds of stage, shadow, split, promote and roll back under 32 connections"
+    return f"{rounds}: {_under_load(folder, change)}"
+
+
+def beside_a_shadow(folder: Path) -> str:
+    """Each figure is the median of five rounds, in which the cases take turns."""
+    cases = {"alone": None, "shadow": {"shadow": 2}, "split": {"split": {1: 90, 2: 10}}}
+    lines = []
+    for name, widths in ("tiny", [32, 64, 10]), ("mlp", [784, 2048, 2048, 10]):
+        (own := folder / name).mkdir()
+        onnx.save(model := mlp(widths), own / "m.onnx")
+        figures = {case: [] for case in cases}
+        request = Request("/predict", json.dumps({"inputs": [[0.5] * widths[0]]}).encode())
+        with serving(shapeserve(own)) as server, client(server) as http:
+            http.put("/models/m?stage=true", content=model.SerializeToString()).raise_for_status()
+            for case, traffic in [*cases.items()] * 5:
+                http.request("PUT" if traffic else "DELETE", "/models/m/traffic", json=traffic)
+                busy, lone = (drive(server.url, request, n, 2) for n in (32, 1))
+                figures[case].append((busy["per_second"], lone["median_ms"], lone["p99_ms"]))
+        for case, found in figures.items():
+            lines.append(
+                "{} {}: {:,.0f}/s, {:.2f} / {:.2f} ms".format(name, case, *np.median(found, 0))
+            )
+    return "; ".join(lines)
+
+
+def _under_load(folder: Path, change: Callable[[httpx.Client], None]) -> str:
+    """Each version multiplies by its own number."""
+
     def ask() -> tuple[int, int]:
         answered = wrong = 0
         with closing(HTTPConnection(server.url.removeprefix("http://"), timeout=60)) as connection:
@@ -51,13 +97,12 @@ def swaps(folder: Path) -> str:
     ):
         askers = [pool.submit(ask) for _ in range(32)]
         try:
-            for version in range(2, 102):
-                http.put("/models/m", content=scale(version)).raise_for_status()
+            change(http)
         finally:
             done.set()
         answered, wrong = map(sum, zip(*(asker.result() for asker in askers), strict=True))
     assert not wrong
-    return f"100 swaps under 32 connections: {answered:,} requests, {wrong} failed or wrong"
+    return f"{answered:,} requests, {wrong} failed or wrong"
 
 
 def kills(folder: Path) -> str:
@@ -201,4 +246,13 @@ def full_disk(folder: Path) -> str:
     return f"on a full disk: an upload {upload}, a rollback {rollback}, a delete {delete}"
 
 
-TRIALS = swaps, kills, load_cycles, many_models, training_beside_serving, full_disk
+TRIALS = (
+    swaps,
+    rollouts,
+    beside_a_shadow,
+    kills,
+    load_cycles,
+    many_models,
+    training_beside_serving,
+    full_disk,
+)

@@ -2,19 +2,34 @@
 
 import json
 import socket
-import threading
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from http.client import HTTPConnection
+from pathlib import Path
 
+import grpc
 import httpx
 from onnx import parser
 
-from benchmarks.harness import Request, Running
+from benchmarks.harness import Request, Running, serving, shapeserve
+from shapeserve.api.v2.grpc.schema import SERVICE
 
 MB = 1_000_000
+NEGATE = "(float[N] x) => (float[N] y) { y = Neg(x) }"
+SUM = "(float[N] x) => (float[1] y) { y = ReduceSum(x) }"
+
+_PROBE = """
+import http.client, select, sys, time
+connection = http.client.HTTPConnection(sys.argv[1], timeout=60)
+while not select.select([sys.stdin], [], [], 0.01)[0]:
+    started = time.perf_counter()
+    connection.request("GET", "/health/live")
+    connection.getresponse().read()
+    print((time.perf_counter() - started) * 1000, flush=True)
+"""
 
 
 def graph(text: str) -> bytes:
@@ -50,9 +65,9 @@ def post_large(server: Running, body: bytes, length: int) -> tuple[int, float]:
         return connection.getresponse().status, (time.perf_counter() - started) * 1000
 
 
-def raw_post(path: str, body: bytes) -> bytes:
-    head = f"POST {path} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {len(body)}\r\n\r\n"
-    return head.encode() + body
+def raw_post(path: str, body: bytes, headers: str = "") -> bytes:
+    head = f"POST {path} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {len(body)}\r\n"
+    return f"{head}{headers}\r\n".encode() + body
 
 
 def connected(server: Running) -> socket.socket:
@@ -64,22 +79,41 @@ def worker_pids(server: Running) -> list[int]:
 
 
 @contextmanager
+def grpc_call(port: int) -> Iterator[grpc.UnaryUnaryMultiCallable]:
+    """`ModelInfer`, on a connection of its own."""
+    options = {
+        "use_local_subchannel_pool": 1,
+        "enable_http_proxy": 0,
+        "max_receive_message_length": -1,
+    }
+    named = [(f"grpc.{name}", value) for name, value in options.items()]
+    with grpc.insecure_channel(f"127.0.0.1:{port}", named) as channel:
+        yield channel.unary_unary(f"/{SERVICE}/ModelInfer")
+
+
+@contextmanager
+def one_worker(
+    folder: Path, model: str, *flags: object
+) -> Iterator[tuple[Running, Callable[[], float]]]:
+    """Also gives the worker's peak MB above its start."""
+    (folder / "m.onnx").write_bytes(graph(model))
+    with serving(
+        shapeserve(folder, "--workers", 1, "--shutdown-delay-seconds", 0, *flags)
+    ) as server:
+        idle = server.memory_mb()[1]
+        yield server, lambda: server.memory_mb("VmHWM")[1] - idle
+
+
+@contextmanager
 def probing(server: Running) -> Iterator[list[float]]:
-    """Collects the milliseconds that /health/live takes, on a connection that stays open."""
-
-    def probe() -> None:
-        with closing(HTTPConnection(server.url.removeprefix("http://"), timeout=60)) as connection:
-            while not done.wait(0.01):
-                started = time.perf_counter()
-                connection.request("GET", "/health/live")
-                connection.getresponse().read()
-                times.append((time.perf_counter() - started) * 1000)
-
-    times, done = [0.0], threading.Event()
-    with ThreadPoolExecutor(1) as pool:
-        running = pool.submit(probe)
-        try:
-            yield times
-        finally:
-            done.set()
-        running.result()
+    """Collects the milliseconds that /health/live takes, in a process that our GIL cannot stall."""
+    command = [sys.executable, "-c", _PROBE, server.url.removeprefix("http://")]
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, pipesize=MB
+    ) as probe:
+        probe.stdout.readline()
+        times: list[float] = []
+        yield times
+        time.sleep(0.2)  # the request's memory is freed after its reply
+        times += map(float, probe.communicate()[0].split())
+    assert probe.returncode == 0

@@ -5,26 +5,29 @@ import resource
 import statistics
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 from functools import partial
-from http.client import HTTPResponse
 from pathlib import Path
 
-from benchmarks.harness import Running, serving, shapeserve
+import grpc
+
+from benchmarks.harness import free_port, serving, shapeserve
 from benchmarks.soak.common import (
     MB,
+    NEGATE,
+    SUM,
     client,
     connected,
     graph,
+    grpc_call,
+    one_worker,
     post_large,
-    probing,
     raw_post,
     scale,
     timed,
 )
-
-_SAME = "(float[N] x) => (float[N] y) { y = Neg(x) }"
+from shapeserve.api.v2.grpc.schema import INFERENCE
 
 
 def hostile_bodies(folder: Path) -> str:
@@ -47,7 +50,7 @@ def hostile_bodies(folder: Path) -> str:
 
 
 def scaling(folder: Path) -> str:
-    (folder / "m.onnx").write_bytes(graph("(float[N] x) => (float[1] y) { y = ReduceSum(x) }"))
+    (folder / "m.onnx").write_bytes(graph(SUM))
     costs = []
     for count in (MB, 10 * MB):
         body = b'{"inputs": [' + b"0.1234567," * count + b"1]}"
@@ -68,15 +71,6 @@ def scaling(folder: Path) -> str:
     )
 
 
-@contextmanager
-def one_worker(folder: Path, model: str) -> Iterator[tuple[Running, Callable[[], float]]]:
-    """Also gives the worker's peak MB above its start."""
-    (folder / "m.onnx").write_bytes(graph(model))
-    with serving(shapeserve(folder, "--workers", 1)) as server:
-        idle = server.memory_mb()[1]
-        yield server, lambda: server.memory_mb("VmHWM")[1] - idle
-
-
 def endless_requests(folder: Path) -> str:
     def flood(start: bytes, repeated: bytes) -> float:
         sent, until = 0, time.monotonic() + 5
@@ -89,7 +83,7 @@ def endless_requests(folder: Path) -> str:
         return sent / MB
 
     chunked = b"POST /predict HTTP/1.1\r\nhost: a\r\ntransfer-encoding: chunked\r\n\r\n0\r\n"
-    with one_worker(folder, _SAME) as (server, peak):
+    with one_worker(folder, NEGATE) as (server, peak):
         trailers = flood(chunked, b"a: %b\r\n" % (b"b" * 1000))
         pipelined = flood(b"", raw_post("/predict", b'{"inputs": [%b1]}' % (b"1," * 30_000)))
         return (
@@ -100,7 +94,7 @@ def endless_requests(folder: Path) -> str:
 
 def unread_replies(folder: Path) -> str:
     request = raw_post("/predict", b'{"inputs": {"shape": [%d], "fill": 0.1}}' % (4 << 20))
-    with one_worker(folder, _SAME) as (server, peak), ExitStack() as stack:
+    with one_worker(folder, NEGATE) as (server, peak), ExitStack() as stack:
         statuses = Counter()
         for _ in range(148):
             (connection := stack.enter_context(connected(server))).sendall(request)
@@ -111,28 +105,26 @@ def unread_replies(folder: Path) -> str:
         )
 
 
-def probes(folder: Path) -> str:
-    def numbers(item: bytes, size: int, last: bytes) -> bytes:
-        return b'{"inputs": [%b%b]}' % (item * (size // len(item)), last)
+def grpc_senders(folder: Path) -> str:
+    def send() -> str:
+        with grpc_call(port) as call:
+            try:
+                return call(message, timeout=120) and "OK"
+            except grpc.RpcError as error:
+                return error.code().name
 
-    bodies = {
-        "256 MiB out as JSON": lambda: b'{"inputs": {"shape": [%d], "fill": 0.1}}' % (64 << 20),
-        "17 MiB with one NaN": lambda: numbers(b"0.1234567,", 17 << 20, b"NaN"),
-        "250 MB in and out": lambda: numbers(b"0.1234567,", 250 * MB, b"1"),
-        "100 MB of NaN": lambda: numbers(b"NaN,", 100 * MB, b"1"),
-        "250 MB, ragged at its end": lambda: numbers(b"0.1234567,", 250 * MB, b"[1]"),
-    }
-    found = []
-    for name, make in bodies.items():
-        request = raw_post("/predict", make())
-        with one_worker(folder, _SAME) as (server, peak), connected(server) as connection:
-            with probing(server) as times:
-                connection.sendall(request)
-                (reply := HTTPResponse(connection)).begin()
-                while reply.read(MB):
-                    pass
-            found.append(f"{name}, {reply.status}: {max(times):.0f} ms and {peak():.0f} MB")
-    return f"the slowest probe and the peak, beside: {'; '.join(found)}"
+    message = INFERENCE["ModelInferRequest"](
+        model_name="m",
+        inputs=[{"name": "x", "datatype": "FP32", "shape": [10 * MB]}],
+        raw_input_contents=[bytes(40 * MB)],
+    ).SerializeToString()
+    flags = "--grpc-port", (port := free_port()), "--max-queue-bytes", 200 * MB
+    with one_worker(folder, SUM, *flags) as (_, peak), ThreadPoolExecutor(64) as pool:
+        statuses = Counter(each.result() for each in [pool.submit(send) for _ in range(64)])
+        return (
+            f"64 connections each send 40 MB into a budget of 200 MB: {dict(statuses)}, and then "
+            f"{send()}; {peak():.0f} MB at the peak"
+        )
 
 
 def large_runs(folder: Path) -> str:
@@ -162,4 +154,4 @@ def large_runs(folder: Path) -> str:
     return "; ".join(found)
 
 
-TRIALS = hostile_bodies, scaling, endless_requests, unread_replies, probes, large_runs
+TRIALS = hostile_bodies, scaling, endless_requests, unread_replies, grpc_senders, large_runs

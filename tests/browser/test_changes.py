@@ -110,6 +110,27 @@ def test_an_upload_and_its_rollback_happen_only_when_confirmed(server, visit):
     assert factor() == 2
 
 
+def test_a_breaking_version_is_staged_and_promoted_only_when_that_is_confirmed(server, visit):
+    server.upload("staged", dense(4, 3))
+    console = visit(server, [409]).open("staged", "versions")
+
+    console.page.get_by_label("Model file").set_input_files(upload("wide.onnx", dense(4, 5)))
+    console.page.get_by_label("Stage it").check()
+    console.click("Upload")
+    console.shows("output 'y' has the shape [N, 5]")
+    console.answer("Cancel")
+    console.shows("409 breaking_change")
+    console.click("Upload")
+    console.answer("Go on anyway")
+    console.shows("Staged version 2")
+    assert server.info("staged")["version"] == "1"
+
+    console.click("Promote")
+    console.answer("Promote")
+    console.answer("Go on anyway")
+    console.shows("Version 2 is serving")
+
+
 def test_a_rollback_reaches_a_version_that_a_version_policy_hides(serve, visit, tmp_path):
     model_folder(tmp_path / "m", "", {"1/model.onnx": scale(1), "2/model.onnx": scale(2)})
     server = serve(tmp_path)

@@ -178,7 +178,7 @@ def test_each_key_is_asked_for_when_needed_and_stored_nowhere(serve, visit, tmp_
     console.role("tab", "Training").click()
     console.shows("no training jobs")
 
-    assert console.urls.count(f"{console.root}/models/m") == 1  # the file was sent once
+    assert sum("/models/m?" in url for url in console.urls) == 1  # the file was sent once
     assert [url for url in [*console.urls, page.url] if re.search("reader-1|cl.+-2", url)] == []
     assert page.evaluate("[localStorage.length, sessionStorage.length, document.cookie]") == [
         0,

@@ -96,7 +96,7 @@ def fits_v2(case):
 
 
 def check(server, case):
-    uploaded = server.upload("case", case.model)
+    uploaded = server.upload("case", case.model, force=True)
     assert uploaded.status_code == 200, uploaded.text
     for route in [native_json, v2_binary] if fits_v2(case) else [native_json]:
         results = route(server, case)

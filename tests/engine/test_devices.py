@@ -108,3 +108,38 @@ def test_a_gpu_refuses_the_indices_that_the_cpu_does(serve_on_webgpu):
         for index in (10, -11):
             error = refusal(server.predict(name, [0, index]), 400, "inference_failed")
             assert f"'ids' has the index {index}, and its table takes -10 to 9" in error["error"]
+
+
+@pytest.mark.browser
+def test_and_also_those_that_the_graph_computes(serve_on_webgpu):
+    def indexing(body, opset=21):
+        text = f"""(float[2, 3] x, float[1] at) => (float[] y) {{
+            sum = Add(at, at)  i = Cast <to = 7> (sum)  column = Reshape(i, square)
+            pair = Concat <axis = 1> (zero, column)  {body}
+        }}"""
+        return graph(text, opset, square=[1, 1], zero=[[0]], new=floats(1), news=floats(1, 1))
+
+    models = {
+        "gather": indexing("[g] y = Gather <axis = -1> (x, i)", opset=9),
+        "elements": indexing("[g] y = GatherElements <axis = 1> (x, column)"),
+        "tuples": indexing("[g] y = GatherND(x, pair)"),
+        "scatter": indexing("[g] y = ScatterElements <axis = 1> (x, column, news)"),
+        "scatter_tuples": indexing("[g] y = ScatterND(x, pair, new)"),
+        "branch": indexing(
+            """yes = Cast <to = 9> (at)  y = If(yes) <
+                then_branch = a () => (float[] p) { [g] p = Gather <axis = 1> (x, i) },
+                else_branch = b () => (float[] q) { q = Neg(x) }>"""
+        ),
+    }
+    server, x = serve_on_webgpu(**models), floats(2, 3)
+
+    for name, model in models.items():
+        assert server.info(name)["provider"] == "WebGpuExecutionProvider"
+        for index in 2, -3:
+            expected = oracle(model, {"x": x, "at": np.float32([index / 2])})["y"]
+            reply = server.predict(name, {"x": x.tolist(), "at": [index / 2]})
+            np.testing.assert_array_equal(output(reply), expected)
+        for index in 3, -4, 2**32:
+            reply = server.predict(name, {"x": x.tolist(), "at": [index / 2]})
+            error = refusal(reply, 400, "inference_failed")["error"]
+            assert "node 'g': an index is out of range" in error

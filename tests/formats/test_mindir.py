@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import onnx
 import pytest
@@ -209,3 +211,51 @@ def test_split_weights_are_read_once_for_each_file():
 
     assert_gives(convert(read("mlp_split_graph"), read_companion), *case("mlp"))
     assert asked == ["mlp_split_variables/data_0"]
+
+
+@pytest.mark.parametrize(
+    ("a", "b"), [((2, 3), (1, 3)), ((2, 3), (2, 1)), ((2, 1), (2, 1)), ((2, 4), (2, 4))]
+)
+def test_shapes_that_the_network_raises_for_are_refused(a, b):
+    model = Model().build(MINDIR / "operators/checked.mindir")
+
+    with pytest.raises(errors.InferenceFailed, match=r"raises an error .* 'Default/Switch-op\d'"):
+        model.predict([np.ones(a), np.ones(b)])
+    for steps in 2, 5:
+        assert (model.predict([np.ones((3, steps))] * 2)[0].numpy() == 2).all()
+
+
+@pytest.mark.parametrize("name", ["checked", "encoder"])
+def test_a_network_that_checks_shapes_is_still_batched(name):
+    result = CliRunner().invoke(commands, ["inspect", str(MINDIR / f"operators/{name}.mindir")])
+
+    assert "batching on" in result.output
+
+
+def test_float64_and_int64_keep_all_their_digits():
+    x, n = (
+        np.append(np.linspace(-12, 12, 193), [1e-12, -1e-12]),
+        np.array([3, -5, 2**62, 2**62 - 8]),
+    )
+    erf, softplus, gate = np.vectorize(math.erf), np.logaddexp(x, 0), np.clip(x / 6 + 0.5, 0, 1)
+    expected = [
+        erf(x),
+        x / 2 * (1 + erf(x / 2**0.5)),
+        x / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))),
+        gate,
+        x * gate,
+        x * np.tanh(softplus),
+        1.0507009873554805 * np.where(x > 0, x, 1.6732632423543772 * np.expm1(x)),
+        softplus,
+        x / (1 + abs(x)),
+        np.where(x > 0, x, np.expm1(x)),
+        np.where(x > 0, x, 2 * np.expm1(x / 2)),
+        np.where(x > 0, x, x / 4),
+    ]
+
+    results = Model().build(MINDIR / "operators/wide.mindir").predict([x, n])
+
+    for at, wanted in enumerate(expected):
+        np.testing.assert_allclose(results[at], wanted, rtol=1e-13, atol=1e-14, err_msg=str(at))
+    exact = [result.numpy().tolist() for result in results[len(expected) :]]
+    assert exact == [(n**39).tolist(), 2**63 - 10, (2**63 - 10) // 4, -15]

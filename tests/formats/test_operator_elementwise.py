@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from shapeserve.errors import InferenceFailed
-from tests.support.operators import build, check, entry, sample, tensor, text
+from tests.support.operators import build, check, const, entry, sample, tensor, text
 
 FREE = ["free"]
 erf = np.vectorize(math.erf, otypes=[float])
@@ -142,6 +142,21 @@ def test_pow():
     for dtype in "int8", "int32", "float16":
         x = sample(5, dtype=dtype)
         check("Pow", [x, np.array(2, dtype)], x**2, FREE)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int32", "int64"])
+def test_integer_powers_are_exact_and_wrap(dtype):
+    top = np.iinfo(dtype).max
+    base, exponent = np.array([[3], [-7], [2], [0], [top]]).astype(dtype), [0, 1, 19, 39, 64, top]
+    check("Pow", [base, np.array(exponent, dtype)], base ** np.array(exponent, dtype), FREE)
+    check("Pow", [base, const(39, dtype)], base ** np.array(39, dtype), FREE)
+
+
+def test_a_negative_integer_power_is_truncated():
+    base, exponent = np.array([[1], [-1], [2], [-3]]), np.array([-1, -2, -(2**63)])
+    check("Pow", [base, exponent], np.array([[1, 1, 1], [-1, 1, 1], [0] * 3, [0] * 3]), FREE)
+    with pytest.raises(InferenceFailed, match="division by zero"):
+        check("Pow", [np.array([0]), np.array([-1])], np.array([0]), FREE)
 
 
 @pytest.mark.parametrize(("count", "dtype"), [(1, "float32"), (3, "int32"), (4, "float64")])

@@ -1,5 +1,7 @@
 """Reductions, searches, rearrangements and indexing, against numpy."""
 
+from fractions import Fraction
+
 import numpy as np
 import pytest
 
@@ -46,6 +48,25 @@ def test_an_empty_list_of_axes_reduces_nothing_unless_told():
     check_forms("ReduceSum", x, x, {"axes": []}, "ReduceSumD")
     check_forms("ReduceMax", x, x.max(), {"axes": []}, noop_with_empty_axes=False)
     check("ReduceMeanD", [x], x.mean(), axes=[])
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int32", "int64"])
+def test_an_integer_mean_is_exact_even_if_the_sum_does_not_fit(dtype):
+    limits = np.iinfo(dtype)
+    x = np.random.default_rng(0).integers(limits.min, limits.max, (200, 3), dtype)
+    x[:4] = [[limits.max] * 3, [limits.min] * 3, [limits.max, 1 - limits.max, -3], [-4, 1, 1]]
+    means = [int(Fraction(sum(row), 3)) for row in x.tolist()]
+    check("ReduceMean", [x, const([1])], np.array(means, dtype), FREE)
+
+
+def test_an_integer_product_is_exact_or_fails():
+    x = np.array([[2**26 + 1, 2**26 - 1, -1], [2**62, 2**62, 0], [70_000, 70_001, 3]])
+    check("ReduceProd", [x, const([1])], x.prod(1), FREE)
+    check("ReduceProd", [np.int32(x[2]), const([0])], x[2].prod(dtype=np.int32), FREE)
+    check("ReduceProd", [np.array([2**62] * 20 + [0]), const([0])], np.int64(0), FREE)
+    for factors in [3] * 34, [-3] * 35, [2**32] * 2, [-(2**62)] * 21:
+        with pytest.raises(InferenceFailed, match=r"product reaches 2\^53"):
+            check("ReduceProd", [np.array(factors), const([0])], np.int64(0), FREE)
 
 
 def test_sum_of_an_empty_tensor():

@@ -53,7 +53,7 @@ def server(tmp_path_factory):
     }
     for name, content in files.items():
         (folder / name).write_text(content)
-    for id in ("photo", "digits", "sentences", "match"):
+    for id in ("detector", "digits", "sentences", "match"):
         with_hooks(folder, id, identity(), ECHO)
     with Server(folder) as server:
         yield server
@@ -88,7 +88,7 @@ def test_each_way_to_invoke_reaches_the_hooks(server, tmp_path, monkeypatch):
         calls = table_examples("docs/client.md", "To send")
         file, drawing, document, form = (eval(call, names) for call in calls)
 
-    assert file == ["cat", {"top": "3"}]
+    assert file == ["cat", {"threshold": "0.5"}]
     assert f'"{drawing[0]}"' in calls[1]
     assert json.loads(document[0]) == {"sentences": ["Hello."]}
     assert form == {"mode": "fast", "left": "a", "right": "b"}

@@ -119,8 +119,9 @@ def test_no_code_runs_unless_the_operators_settings_name_it(serve, tmp_path):
 
     for id, body in [("up.py", code), ("m.toml", 'hooks = "hooks.py"'), ("m", code)]:
         refusal(server.upload(id, body), 400, "invalid_model")
+    refusal(server.upload("m", scale(3), hooks="hooks.py"), 400, "invalid_request")
     for id in ("m", "new", "new.toml"):
-        reply = server.put(f"/models/{id}?hooks=hooks.py", content=naming.SerializeToString())
+        reply = server.upload(id, naming.SerializeToString())
         assert (reply.json()["state"], reply.json().get("hooks")) == ("ready", None)
         refusal(server.post(f"/models/{id}/invoke?hooks=hooks.py", content=code), 404, "not_found")
     assert not proof.exists()

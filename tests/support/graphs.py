@@ -115,3 +115,11 @@ STATIC_CNN = graph(
     size=[1, 144],
     head=floats(3, 144, seed=1),
 )
+# Three biases that an exporter merged since they were equal: one by an alias, and one by its name.
+MERGED_BIASES = graph(
+    """(float[N, 4] x) => (float[N, 4] y) {
+        alias = Identity(bias)  a = Gemm(x, w, bias)  b = Gemm(a, w, alias)  y = Gemm(b, w, bias)
+    }""",
+    w=floats(4, 4),
+    bias=np.zeros(4, np.float32),
+)

@@ -58,6 +58,7 @@ class Remote(ThreadingHTTPServer):
         self.has_ranges = True
         self.etag = lambda content: f'"{hashlib.md5(content).hexdigest()}"'
         self.token = None  # that the Hub asks for
+        self.card, self.base_files = {}, ()  # those of `files` that are in base/tiny
         self.gate = threading.Event()  # replies wait while it is clear
         self.gate.set()
 
@@ -115,29 +116,34 @@ class _Handler(BaseHTTPRequestHandler):
             self._file(found[1])
         elif path.rstrip("/") == "/bucket":
             self._bucket(query)
-        elif path.startswith(("/api/", "/org/")):
+        elif path.startswith(("/api/", "/org/", "/base/")):
             self._hub(path, query)
         else:
             self._send(404, b"<Error><Code>NoSuchBucket</Code></Error>")
 
     def _hub(self, path, query):
         remote, login = self.server, self.headers["authorization"]
+        is_base = "/base/tiny/" in path
+        files = {n: c for n, c in remote.files.items() if (n in remote.base_files) == is_base}
         if remote.token and login not in (None, f"Bearer {remote.token}"):
             self._send(401)
-        elif "/org/tiny/" not in path or (remote.token and not login):
+        elif not (is_base or "/org/tiny/" in path) or (remote.token and not login):
             self._send(401, x_error_code="RepoNotFound")
         elif revision := path.partition("/revision/")[2]:
             if revision in ("main", "refs/pr/1", remote.commit):
-                self._send(200, json.dumps({"sha": remote.commit}).encode())
+                self._send(
+                    200, json.dumps({"sha": remote.commit, "cardData": remote.card}).encode()
+                )
             else:
                 self._send(404, x_error_code="RevisionNotFound")
         elif path.endswith(f"/tree/{remote.commit}"):
-            entries, start = [*map(_hub_entry, remote.files.items())], int(query.get("cursor", 0))
+            entries, start = [*map(_hub_entry, files.items())], int(query.get("cursor", 0))
             link = f'<{remote.url}{path}?recursive=true&cursor={start + _PAGE}>; rel="next"'
             more = {"link": link} if entries[start + _PAGE :] else {}
             self._send(200, json.dumps(entries[start : start + _PAGE]).encode(), **more)
         else:
-            self._file(path.partition(f"/resolve/{remote.commit}/")[2])
+            name = path.partition(f"/resolve/{remote.commit}/")[2]
+            self._file(name if name in files else "")
 
     def _bucket(self, query):
         listed = [

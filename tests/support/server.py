@@ -157,8 +157,8 @@ class Server(httpx.Client):
     def resize(self, model, inputs, **options):
         return self.post(f"/models/{model}/resize", json={"inputs": inputs, **options})
 
-    def upload(self, model, content):
-        return self.put(f"/models/{model}", content=content)
+    def upload(self, model, content, **query):
+        return self.put(f"/models/{model}", content=content, params=query)
 
     def info(self, model):
         return self.get(f"/models/{model}").json()

@@ -9,11 +9,11 @@ from starlette.routing import Match
 from starlette.types import Receive, Scope, Send
 
 from shapeserve import __version__
-from shapeserve.api.core.replies import error_reply
-from shapeserve.api.http import console, docs, health, routes
+from shapeserve.api.core.replies import Reply, error_reply
+from shapeserve.api.http import console, cors, docs, health, routes
 from shapeserve.api.http.asgi_request import AsgiRequest
 from shapeserve.api.http.dependencies import REQUEST_KEY, respond
-from shapeserve.api.native import models, shapes, training, weights
+from shapeserve.api.native import models, rollouts, shapes, training, weights
 from shapeserve.api.native.schemas import ErrorReply
 from shapeserve.api.services import Services
 from shapeserve.api.v1 import models as v1
@@ -23,7 +23,7 @@ from shapeserve.serving.config.settings import Settings
 from shapeserve.serving.sources.opening import open_source
 from shapeserve.serving.state.store import Store
 
-_ROUTED = (routes, models, shapes, weights, training, health, v2, v1, docs, console)
+_ROUTED = (routes, models, rollouts, shapes, weights, training, health, v2, v1, docs, console)
 _HANDLED = (ShapeserveError, HTTPException, RequestValidationError, MemoryError, Exception)
 
 
@@ -59,8 +59,12 @@ class App(FastAPI):
             scope = {**scope, "method": "GET"}
         path = scope["path"].removeprefix(request.root_path)
         may_skip_router = scope["method"] == "POST" and not self.user_middleware
+        if origins := self.services.settings.cors_origin:
+            request.cors = cors.cors_headers(origins, scope["method"], path, request.headers)
         try:
-            if may_skip_router and (route := routes.match(path)):
+            if origins and cors.is_preflight(scope["method"], request.headers):
+                await request.send(send, Reply(b""), self.services.handler.budget)
+            elif may_skip_router and (route := routes.match(path)):
                 reply = await routes.answer(self.services, request, route)
                 await request.send(send, reply, self.services.handler.budget)
             else:

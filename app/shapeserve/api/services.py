@@ -20,6 +20,7 @@ from shapeserve.serving.memory import keep_trimming
 from shapeserve.serving.metrics.counts import Counts
 from shapeserve.serving.metrics.shared import Metrics
 from shapeserve.serving.peers.worker_group import WorkerGroup
+from shapeserve.serving.rollouts.shadows import Shadows
 from shapeserve.serving.scheduling.contention import Contention
 from shapeserve.serving.sources.source import Source
 from shapeserve.serving.state.store import Store
@@ -40,12 +41,13 @@ class Services:
     ) -> None:
         """Raises if a key file, the path or the stored state is unusable. Call before forking."""
         self.settings, self.model_keys = settings, settings.model_keys
-        self.group, self.metrics = WorkerGroup(workers), Metrics(workers)
+        self.group = WorkerGroup(workers)
+        self.metrics = Metrics(workers, slots := self.group.slots)
         self.contention = Contention()
         self.preparer = Preparer(settings, ModelCache(settings, source.owner))
         self.residency = Residency(model_budget(settings), self.group)
         max_run_bytes = settings.max_run_bytes or usable_memory() // 4
-        self.watchdog, self.crashes = Watchdog(WorkerStatus(workers), max_run_bytes), Crashes()
+        self.watchdog, self.crashes = Watchdog(WorkerStatus(slots), max_run_bytes), Crashes()
         loader = Loader(
             settings,
             self.preparer,
@@ -61,14 +63,20 @@ class Services:
         self.jobs = Jobs(self.admin)
         self.admission = Admission(settings, Auth(settings, store))
         self.watchdog.request_bytes = lambda: self.admission.held_bytes
-        self.handler = Handler(self.manager)
+        self.shadows = Shadows(self.manager, self.contention)
+        self.handler = Handler(self.manager, self.shadows)
         self.access_log = AccessLog(settings, self.metrics)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Enter in each worker."""
         self.admission.restart()
-        works = keep_trimming(), self.watchdog.keep_watching(self.manager.take_out_crashing)
+        works = (
+            keep_trimming(),
+            self.watchdog.keep_watching(self.manager.take_out_crashing),
+            self.shadows.keep_running(),
+            self.shadows.keep_writing(),
+        )
         tasks = [asyncio.create_task(work) for work in works]
         try:
             with self.access_log.running():

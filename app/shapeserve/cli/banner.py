@@ -36,7 +36,7 @@ def print_banner(manager: ModelManager, url: str, grpc_address: str | None) -> N
         settings = manager.settings
         place = settings.folder if isinstance(settings.path, Path) else settings.path
         lines += [f"There are no models yet; put one in {place}", ""]
-    if served := next((e.served for e in entries if e.served and has_example(e.served)), None):
+    if served := next((e.served for e in entries if e.served and _can_try(e.served)), None):
         lines += ["Try it:", f"  {_curl(served, url, manager.settings.api_key is not None)}", ""]
     print("\n" + "\n".join(map(printable, lines)), flush=True)
 
@@ -46,6 +46,12 @@ def _describe(entry: ModelEntry) -> list[str]:
         reason = f": {entry.failure.error}" if entry.failure else ""
         return [f"{entry.plan.id}  {entry.state}{reason}"]
     lines = [f"{served.id}  version {served.version}"]
+    if text := served.loaded.summary.text:
+        lines.append(f"  task     {text.task}, for texts of up to {text.max_tokens} tokens")
+    if image := served.loaded.summary.image:
+        if image.classifier:
+            lines.append(f"  task     classify, into {len(image.classifier.labels):,} classes")
+        lines.append(f"  photos   {image.preprocessing}")
     signature, batching = served.signature, served.loaded.batching
     for side, specs in ("input", signature.main_inputs), ("output", [*signature.outputs.values()]):
         lines += [f"  {side:<9}{spec}" for spec in specs[:_MAX_TENSORS]]
@@ -56,8 +62,29 @@ def _describe(entry: ModelEntry) -> list[str]:
     return [*lines, f"  batching {'on' if batching.enabled else f'off: {batching.reason}'}"]
 
 
+def _can_try(served: ServedModel) -> bool:
+    summary = served.loaded.summary
+    return bool(summary.text or summary.image) or has_example(served)
+
+
+def _example(served: ServedModel) -> tuple[str, dict[str, object]]:
+    own, text = f"/models/{quote(served.id, safe='')}", served.loaded.summary.text
+    if text is None:
+        return f"{own}/predict", {"inputs": example_inputs(served, _MAX_SPELT_OUT)}
+    if text.task == "embed":
+        return "/v1/embeddings", {"model": served.id, "input": "Hello, world"}
+    if text.task == "rerank":
+        documents = ["Cats purr.", "Oslo is in Norway."]
+        return "/v1/rerank", {"model": served.id, "query": "Where is Oslo?", "documents": documents}
+    return f"{own}/classify", {"inputs": ["What a fine day"]}
+
+
 def _curl(served: ServedModel, url: str, needs_key: bool) -> str:
-    body = json.dumps({"inputs": example_inputs(served, _MAX_SPELT_OUT)})
-    target = shlex.quote(f"{url}/models/{quote(served.id, safe='')}/predict")
     key = ' -H "Authorization: Bearer $SHAPESERVE_API_KEY"' if needs_key else ""
-    return f"curl {target}{key} -d {shlex.quote(body)}"
+    if image := served.loaded.summary.image:
+        route = "classify" if image.classifier else "predict"
+        path, body = f"/models/{quote(served.id, safe='')}/{route}", "-F file=@photo.jpg"
+    else:
+        path, example = _example(served)
+        body = f"-d {shlex.quote(json.dumps(example))}"
+    return f"curl {shlex.quote(url + path)}{key} {body}"

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from shapeserve import __version__
-from shapeserve.api.core.envelopes import read_envelope
-from shapeserve.api.native.schemas import PredictRequest
 from shapeserve.cli.inspect import inspect
 from shapeserve.cli.logs import start_logging
+from shapeserve.cli.measuring.compare import compare, print_export_comparison
+from shapeserve.cli.measuring.data import DataOptions
+from shapeserve.cli.measuring.profile import profile
 from shapeserve.cli.options import (
     LOCAL_LIMITS,
     KeyFiles,
@@ -19,24 +20,21 @@ from shapeserve.cli.options import (
     check_output,
     read_file,
     with_flags,
-    with_model_options,
+    with_options,
 )
+from shapeserve.cli.predict import predict
 from shapeserve.cli.prepare import prepare
 from shapeserve.cli.serve import serve
-from shapeserve.errors import InvalidSettings
-from shapeserve.files import write_output
+from shapeserve.errors import InvalidRequest, InvalidSettings
 from shapeserve.formats.encrypted import read_keys
 from shapeserve.formats.onnx_file import Cipher
 from shapeserve.formats.writing import write_model
 from shapeserve.graph.export import count_quantised
 from shapeserve.runtime.export import export_program
 from shapeserve.runtime.training.config import FitCfg, TrainCfg, split_settings
-from shapeserve.tensors.signature import Signature, Tensors
-from shapeserve.wire.compression import GZIP_MAGIC, expand
-from shapeserve.wire.json_reply import dumps, encode_outputs
-from shapeserve.wire.json_tensors import decode_inputs
-from shapeserve.wire.json_text import parse_json
-from shapeserve.wire.numpy_files import NUMPY_MAGIC, decode_numpy, read_npz, write_npz
+from shapeserve.serving.sources.external_data import model_bytes
+from shapeserve.serving.sources.source import UserFile
+from shapeserve.wire.numpy_files import read_npz
 
 if TYPE_CHECKING:
     from shapeserve.runtime.training.fitting import Progress
@@ -47,6 +45,9 @@ commands = typer.Typer(add_completion=False, no_args_is_help=True, pretty_except
 commands.command()(serve)
 commands.command()(prepare)
 commands.command()(inspect)
+commands.command()(predict)
+commands.command()(compare)
+commands.command()(profile)
 
 
 def _print_version(asked: bool) -> None:
@@ -65,55 +66,17 @@ def _options(
 
 
 @commands.command()
-@with_model_options
-def predict(
-    options: ModelOptions,
-    input: Annotated[Path, typer.Argument(help="JSON, .npy or .npz; - is standard input.")],
-    out: Annotated[
-        Path | None, typer.Option("--out", "-o", help="Write JSON or .npz here.")
-    ] = None,
-) -> None:
-    """Run a model once, with no server, and print its outputs as JSON."""
-    format = ".json" if out is None else check_output(out, [".json", ".npz"])
-    body = read_file(input)
-    program = options.resize(options.load())
-    signature = program.signature
-    feeds, outputs = _decode(body, signature)
-    signature.check(feeds)
-    results = program.run(feeds, signature.select_outputs(outputs))
-    if format == ".npz":
-        content = write_npz(results)
-    else:
-        reply = {"model": options.file.stem, "outputs": encode_outputs(results, signature)}
-        content = dumps(reply) + b"\n"
-    if out is None:
-        typer.echo(content, nl=False)
-    else:
-        write_output(out, content)
-
-
-def _decode(body: bytes, signature: Signature) -> tuple[Tensors, list[str] | None]:
-    """Accept a full request body, or only the value of its `inputs` field."""
-    if body.startswith(GZIP_MAGIC):
-        body = expand(body, "gzip", LOCAL_LIMITS)
-    if body.startswith(NUMPY_MAGIC):
-        return decode_numpy(body, signature, LOCAL_LIMITS), None
-    document = parse_json(body, LOCAL_LIMITS)
-    if type(document) is not dict or "inputs" not in document:
-        document = {"inputs": document}
-    request = read_envelope(PredictRequest, document)
-    return decode_inputs(request.inputs, signature, LOCAL_LIMITS), request.outputs
-
-
-@commands.command()
-@with_model_options
+@with_options(ModelOptions, DataOptions)
 def export(
     options: ModelOptions,
+    data: DataOptions,
     out: Out,
     cut_at: Annotated[
         list[str] | None, typer.Option(help="Make this tensor an output. May be repeated.")
     ] = None,
-    quantize: Annotated[bool, typer.Option("--quantize", help="Store weights as int8.")] = False,
+    quantize: Annotated[
+        bool, typer.Option("--quantize", help="Store weights as int8, and compare the answers.")
+    ] = False,
     enc_key_file: Annotated[Path | None, typer.Option(help="Encrypt with this key.")] = None,
     enc_mode: Annotated[str | None, typer.Option(help="AES-GCM or AES-CBC.")] = None,
     decrypt: Annotated[
@@ -122,6 +85,8 @@ def export(
 ) -> None:
     """Write any model as standard ONNX. An encrypted one stays encrypted."""
     check_output(out, [".onnx"])
+    if data.kind != "made-up" and not quantize:
+        raise InvalidRequest("--data is for comparing the answers, which needs --quantize")
     program = options.load()
     cipher = None if decrypt else program.origin.cipher
     if enc_key_file is not None:
@@ -130,13 +95,17 @@ def export(
         if cipher is None:
             raise InvalidSettings("--enc-mode needs --enc-key-file")
         cipher = Cipher(cipher.key, enc_mode)
-    model = export_program(options.resize(program), int(quantize), cut_at)
+    model = export_program(program := options.resize(program), int(quantize), cut_at)
     notes = ", encrypted" if cipher else ""
     if quantize:
         count = count_quantised(model)
         notes += f", weight matrices in int8: {count}" if count else ", nothing was quantised"
+    size = model_bytes(UserFile(options.file, None))  # first, since `out` may replace it
+    exact = export_program(program, 0, cut_at) if quantize else None
     write_model(model, out, cipher)
     print(f"wrote {out} ({out.stat().st_size:,} bytes{notes})")
+    if exact is not None:
+        print_export_comparison(exact, model, options, data, (size, out.stat().st_size))
 
 
 @commands.command()

@@ -9,7 +9,7 @@ import typer
 
 from shapeserve.api.native.schemas import TensorInfo
 from shapeserve.cli.logs import printable
-from shapeserve.cli.options import LOCAL_LIMITS, ModelOptions, read_file, with_model_options
+from shapeserve.cli.options import LOCAL_LIMITS, ModelOptions, read_file, with_options
 from shapeserve.errors import quote
 from shapeserve.formats.operators import entry_names, is_description
 from shapeserve.graph.traverse import standard_opset
@@ -23,7 +23,7 @@ from shapeserve.wire.json_tensors import decode_value
 from shapeserve.wire.json_text import parse_generally
 
 
-@with_model_options
+@with_options(ModelOptions)
 def inspect(
     options: ModelOptions,
     value: Annotated[

@@ -42,14 +42,19 @@ _DIM = re.compile(r"(?P<size>\d+)|-1|\?|(?P<low>\d*)(?:\.\.|~)(?P<high>\d*|-1)",
 # Suffixes that imply no format, as in /dev/stdout and model.v2.
 _NEUTRAL = {
     ".json": re.compile(r"(\.(out|txt|v?\d+))?"),
+    ".csv": re.compile(r"(\.(out|txt|v?\d+))?"),
     ".onnx": re.compile(r"(\.(out|bin|enc|model|v?\d+))?"),
 }
 
 
-def _model_file(context: typer.Context, given: str) -> Path:
+def _model_argument(context: typer.Context, given: str) -> Path:
+    return model_file(given, context.params.get("key_file") or ())
+
+
+def model_file(given: str, key_files: Sequence[str | Path]) -> Path:
     """Resolve a folder or a URL to the single model that `serve` would find there."""
     if isinstance(path := path_or_address(given), Address):
-        return _downloaded(path, context.params.get("key_file") or ())
+        return _downloaded(path, key_files)
     if not path.is_dir():
         return path
     found = Folder(path, None).scan(patient=False).values()
@@ -88,7 +93,7 @@ ModelPath = Annotated[
         metavar="FILE",
         help="The model file, or a folder or URL with one model.",
         parser=str,  # `Path` would drop a slash of a URL
-        callback=_model_file,
+        callback=_model_argument,
     ),
 ]
 KeyFiles = Annotated[
@@ -119,11 +124,11 @@ class ModelOptions:
         list[Path] | None, typer.Option(help="A shared library with operators. May be repeated.")
     ] = None
 
-    def load(self, *, for_training: bool = False) -> Program:
+    def load(self, *, for_training: bool = False, threads: int | None = None) -> Program:
         keys = read_keys(self.key_file or ())
         file = ModelFile(FileReader(self.file), keys, entry=self.entry, for_training=for_training)
         libraries = [*map(str, self.custom_op_library or ())]
-        return Program.load(file, Context(custom_op_libraries=libraries))
+        return Program.load(file, Context(threads, custom_op_libraries=libraries))
 
     def resize(self, program: Program) -> Program:
         options = ResizeOptions(self.force, self.row_by_row)
@@ -173,18 +178,22 @@ def check_output(path: Path, formats: Sequence[str]) -> str:
     )
 
 
-def with_model_options(command: Command) -> Command:
-    """Expose the command's first parameter, a `ModelOptions`, as one option for each field."""
-    shared = inspect.signature(ModelOptions).parameters
-    file, *options = shared.values()
-    _, *own = inspect.signature(command).parameters.values()
+def with_options(*kinds: type) -> Callable[[Command], Command]:
+    """Expose the command's first parameters, which are these dataclasses, field by field."""
+    shared = [inspect.signature(kind).parameters for kind in kinds]
 
-    @wraps(command)
-    def call(**given: Any) -> None:
-        model = ModelOptions(**{name: given.pop(name) for name in shared})
-        command(model, **given)
+    def decorate(command: Command) -> Command:
+        @wraps(command)
+        def call(**given: Any) -> None:
+            values = ({name: given.pop(name) for name in names} for names in shared)
+            command(*[kind(**own) for kind, own in zip(kinds, values, strict=True)], **given)
 
-    return _with_parameters(call, [file, *own, *options])
+        fields = [field for each in shared for field in each.values()]
+        required = [field for field in fields if field.default is field.empty]
+        own = [*inspect.signature(command).parameters.values()][len(kinds) :]
+        return _with_parameters(call, [*required, *own, *(f for f in fields if f not in required)])
+
+    return decorate
 
 
 def with_flags(

@@ -2,23 +2,28 @@
 
 import io
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
-from typing import Any, Self, TypeAlias
+from typing import Any, Self, TypeAlias, TypeVar, overload
 
 import httpx
 
-from shapeserve.client import bodies
+from shapeserve.client import bodies, photos, tables, text
 from shapeserve.client.bodies import Source, json_request
 from shapeserve.client.channel import Channel, path_of, read
 from shapeserve.client.failures import TimedOut
-from shapeserve.errors import InvalidRequest, InvalidState, NotReady
+from shapeserve.client.photos import Photo
+from shapeserve.client.uploads import model_content
+from shapeserve.errors import InvalidRequest, InvalidState, NotReady, quote
+from shapeserve.tasks.tables.frames import library_of
 from shapeserve.tensors.dtypes import Array
 
 Document: TypeAlias = dict[str, Any]
 Version: TypeAlias = str | int | None
 Specs: TypeAlias = Mapping[str, Any] | Sequence[Any]
+Frame = TypeVar("Frame")
 
 _POLL_SECONDS = 0.2
 
@@ -52,6 +57,7 @@ class Client:
     def close(self) -> None:
         self._channel.close()
 
+    @overload
     def predict(
         self,
         model: str,
@@ -60,12 +66,43 @@ class Client:
         *,
         version: Version = None,
         timeout: float | None = None,
-    ) -> dict[str, Any]:
-        """Arrays by input name in, arrays by output name out. A sequence is a list of arrays."""
-        if not isinstance(feeds, Mapping):
-            raise InvalidRequest(f"feeds are a dict of inputs by name, got {type(feeds).__name__}")
+    ) -> dict[str, Any]: ...
+
+    @overload
+    def predict(
+        self,
+        model: str,
+        feeds: Frame,
+        outputs: Sequence[str] | None = None,
+        *,
+        version: Version = None,
+        timeout: float | None = None,
+    ) -> Frame: ...
+
+    def predict(
+        self,
+        model: str,
+        feeds: Any,
+        outputs: Sequence[str] | None = None,
+        *,
+        version: Version = None,
+        timeout: float | None = None,
+    ) -> Any:
+        """Arrays by input name in, arrays by output name out. A sequence is a list of arrays.
+
+        A pandas or polars frame gets a frame, with a row for each of its own.
+        """
         names = (outputs,) if isinstance(outputs, str) else tuple(outputs or ())
         options: Document = {"safe": True, "timeout": timeout}
+        if not isinstance(feeds, Mapping):
+            if library_of(feeds) is None:
+                got = type(feeds).__name__
+                raise InvalidRequest(f"feeds are a dict of inputs by name, or a frame; got {got}")
+            request = tables.request(feeds)
+            request["params"] = _given(outputs=names, version=version)
+            path = path_of("models", model, "predict")
+            reply = self._channel.send("POST", path, **options, **request)
+            return read(reply, partial(tables.results, feeds))
         if (model, version, names) not in self._needs_json:
             path = path_of("v2", "models", model, *_version_parts(version), "infer")
             try:
@@ -81,6 +118,67 @@ class Client:
         request = json_request(_given(inputs=inputs or {}, outputs=names, version=version))
         path = path_of("models", model, "predict")
         return read(self._channel.send("POST", path, **options, **request), bodies.json_outputs)
+
+    def embed(
+        self,
+        model: str,
+        texts: str | Iterable[str],
+        *,
+        timeout: float | None = None,
+        **options: Any,
+    ) -> Array:
+        """A float32 row for each text; for one `str`, only its vector.
+
+        `options` are the route's: `prompt_name`, `dimensions`, `truncate` and `version`.
+        """
+        body = {"model": model, "input": text.listed(texts), "encoding_format": "base64"}
+        vectors = read(self._run("/v1/embeddings", body | options, timeout), text.vectors)
+        return vectors[0] if isinstance(texts, str) else vectors
+
+    def rerank(
+        self,
+        model: str,
+        query: str,
+        documents: Iterable[str],
+        *,
+        timeout: float | None = None,
+        **options: Any,
+    ) -> list[Document]:
+        """An `index` and a `relevance_score` for each document, best first.
+
+        `options` are the route's, such as `top_n`, `truncate` and `version`.
+        """
+        body = {"model": model, "query": query, "documents": text.listed(documents)}
+        return read(self._run("/v2/rerank", body | options, timeout), text.results)
+
+    def classify(
+        self,
+        model: str,
+        inputs: str | Photo | Iterable[str | Sequence[str]] | Iterable[Photo],
+        *,
+        timeout: float | None = None,
+        **options: Any,
+    ) -> list[Any]:
+        """A list of `label` and `score` for each text, pair or photo; for just one, only its list.
+
+        A photo is a `Path`, an open file or its bytes. `options` are the route's, such as `top`,
+        `truncate` and `version`.
+        """
+        given: Any = inputs
+        is_one = isinstance(given, str) or photos.is_photo(given)
+        if not is_one and not isinstance(given, Iterable):
+            raise InvalidRequest(f"give texts, or photos as a Path or bytes, got {quote(given)}")
+        path, items = (
+            path_of("models", model, "classify"),
+            text.listed([given] if is_one else given),
+        )
+        if any(map(photos.is_photo, items)):
+            request = photos.request(items, options)
+            reply = self._channel.send("POST", path, safe=True, timeout=timeout, **request)
+        else:
+            reply = self._run(path, {"inputs": items} | options, timeout)
+        results = read(reply, text.results)
+        return results[0] if is_one else results
 
     def invoke(
         self,
@@ -160,20 +258,48 @@ class Client:
     def reset_shapes(self, model: str) -> Document:
         return self._admin("DELETE", model, "resize")
 
-    def upload(self, model: str, source: Source) -> Document:
-        """Make a model file, given as its path or its bytes, the next version."""
-        with bodies.opened(source) as content:
-            return self._admin("PUT", model, content=content)
+    def upload(
+        self, model: str, source: Source, *, stage: bool = False, force: bool = False
+    ) -> Document:
+        """Make the next version from a model's file or its bytes, or from its folder."""
+        with model_content(source) as content:
+            return self._admin("PUT", model, content=content, params=_flags(stage, force))
+
+    def set_traffic(
+        self,
+        model: str,
+        split: Mapping[Any, float] | None = None,
+        *,
+        shadow: Version = None,
+        force: bool = False,
+    ) -> Document:
+        """`split` has percentages by version. The `shadow` gets copies of the requests."""
+        shares = {str(version): share for version, share in (split or {}).items()}
+        request = json_request(_given(split=shares, shadow=shadow))
+        return self._admin("PUT", model, "traffic", params=_flags(False, force), **request)
+
+    def traffic(self, model: str) -> Document:
+        """The `split` and the `shadow`, with its `report`."""
+        return self._admin("GET", model, "traffic")
+
+    def reset_traffic(self, model: str) -> Document:
+        return self._admin("DELETE", model, "traffic")
+
+    def promote(self, model: str, version: str | int, *, force: bool = False) -> Document:
+        params = _flags(False, force)
+        return self._admin("POST", model, "versions", version, "promote", params=params)
 
     def delete(self, model: str, version: Version = None) -> Document:
         return self._admin("DELETE", model, *_version_parts(version))
 
     def roll_back(self, model: str) -> Document:
-        """Delete the newest version, so that the one before it serves."""
+        """Delete the default version, so that the one before it serves."""
         info = self.model(model)
-        if len(info["versions"]) < 2 and "previous_version" not in info:
+        if "previous_version" not in info:
             raise InvalidState(f"model {model!r} has no earlier version to roll back to")
-        return self.delete(model, info["versions"][-1])
+        return self.delete(
+            model, [v for v in info["versions"] if v not in info.get("staged", ())][-1]
+        )
 
     def load(self, model: str) -> Document:
         return self._admin("POST", model, "load")
@@ -186,11 +312,20 @@ class Client:
         reply = self._channel.send("GET", path, safe=True, admin=True, params=params)
         return read(reply, bodies.npz_arrays)
 
-    def update_weights(self, model: str, weights: Mapping[str, Any] | Source) -> Document:
+    def update_weights(
+        self,
+        model: str,
+        weights: Mapping[str, Any] | Source,
+        *,
+        stage: bool = False,
+        force: bool = False,
+    ) -> Document:
         """Some or all weights, as arrays or an `.npz` or safetensors file. Makes a version."""
         source = bodies.npz_content(weights) if isinstance(weights, Mapping) else weights
         with bodies.opened(source) as content:
-            return self._admin("PUT", model, "weights", content=content)
+            return self._admin(
+                "PUT", model, "weights", content=content, params=_flags(stage, force)
+            )
 
     def export(self, model: str, **options: Any) -> bytes:
         """The model as an ONNX file. `options` are the route's, such as `quantization_type`."""
@@ -220,6 +355,9 @@ class Client:
             time.sleep(_POLL_SECONDS)
         return status
 
+    def _run(self, path: str, body: Document, timeout: float | None) -> httpx.Response:
+        return self._channel.send("POST", path, safe=True, timeout=timeout, **json_request(body))
+
     def _admin(self, method: str, *parts: str | int, **request: Any) -> Document:
         path = path_of("models", *parts)
         return self._json(method, path, admin=True, safe=method == "GET", **request)
@@ -234,6 +372,10 @@ def _document(reply: httpx.Response) -> Document:
 
 def _given(**fields: Any) -> Document:
     return {name: value for name, value in fields.items() if value is not None}
+
+
+def _flags(stage: bool, force: bool) -> Document:
+    return _given(stage=stage or None, force=force or None)
 
 
 def _version_parts(version: Version) -> tuple[str | int, ...]:

@@ -19,6 +19,7 @@ _BY_STATUS: dict[int, type[ShapeserveError]] = {
     405: errors.MethodNotAllowed,
     408: errors.RequestTimeout,
     409: errors.InvalidState,
+    412: errors.PreconditionFailed,
     413: errors.TooLarge,
     429: errors.Overloaded,
     502: NotReady,
@@ -69,6 +70,10 @@ def from_transport(error: httpx.RequestError, *, safe: bool) -> ShapeserveError:
 
 def _document(reply: httpx.Response) -> Any:
     try:
-        return reply.json()
+        document = reply.json()
     except ValueError:
         return None
+    match document:
+        case {"error": {"message": message, "type": _, "param": _, **details}}:  # as OpenAI's
+            return {"error": message, **details}
+    return document

@@ -16,11 +16,13 @@ from shapeserve.engine.devices import CPU, CPU_PROVIDER, Device
 from shapeserve.engine.large import is_too_large, move_weights_out
 from shapeserve.engine.messages import explain, run_failure
 from shapeserve.engine.saved import GRAPH_FILE, SavedGraph, save_on_start
+from shapeserve.engine.trace import NodeTime, read_trace
 from shapeserve.errors import InferenceFailed, InvalidModel
 from shapeserve.tensors.dtypes import DTYPES, Array
 from shapeserve.tensors.signature import Tensors, Value
 
 ENGINE_VERSION: str = ort.get_build_info() + ort.__version__
+WATCH_OUTPUT = "shapeserve/watch"  # an output that is added to a graph, and that no caller sees
 
 _FATAL_ONLY = 4
 _IN_MEMORY = "weights in memory"
@@ -74,8 +76,12 @@ class Engine:
         optimise: Literal["none", "basic", "all"] = "all",
         libraries: Sequence[str] = (),
         save_in: Path | None = None,
+        trace_in: Path | None = None,
     ) -> None:
-        """Only the weights of a `SavedGraph` are mapped. `save_in` is a folder to write one to."""
+        """Only the weights of a `SavedGraph` are mapped. `save_in` is a folder to write one to.
+
+        `trace_in` is a folder for the times of its nodes, which `end_trace` gives.
+        """
         optimise = "none" if isinstance(model, SavedGraph) else optimise
         options = ort.SessionOptions()
         options.log_severity_level = _FATAL_ONLY
@@ -90,6 +96,8 @@ class Engine:
             options.add_session_config_entry(
                 "optimization.constant_folding_max_output_size_in_bytes", str(_MAX_FOLDED_BYTES)
             )
+        if trace_in is not None:
+            options.enable_profiling, options.profile_file_prefix = True, str(trace_in / "trace")
         held: list[Array] = []
         if isinstance(model, SavedGraph):
             source: bytes | str = str(model.folder / GRAPH_FILE)
@@ -101,7 +109,8 @@ class Engine:
         if save_in is not None:
             save_on_start(options, save_in)
         self.is_mapped = isinstance(model, SavedGraph)
-        self.saved = SavedGraph(save_in, domains) if save_in else None
+        written = SavedGraph(save_in, domains) if save_in else None
+        self.saved = model if isinstance(model, SavedGraph) else written
         self.device, self._exclusive = device, device.exclusive
         with self._exclusive:
             self._session, provider = _open(source, options, device)
@@ -113,7 +122,9 @@ class Engine:
 
         self.inputs = _declared(self._session.get_inputs())
         self.overridable = _declared(self._session.get_overridable_initializers())
-        self.outputs = _declared(self._session.get_outputs())
+        outputs = _declared(self._session.get_outputs())
+        self.outputs = [output for output in outputs if output.name != WATCH_OUTPUT]
+        self.has_watch = len(self.outputs) < len(outputs)
         self._narrow_inputs = _narrow(self.inputs + self.overridable)
         self._narrow_outputs = _narrow(self.outputs)
         # The public `run` repeats our input checks, which take as long as a small model's run. If a
@@ -137,6 +148,9 @@ class Engine:
         except Exception as error:
             raise run_failure(error, on_cpu=self.device.is_cpu) from error
         return results
+
+    def end_trace(self) -> list[NodeTime]:
+        return read_trace(Path(self._session.end_profiling()))
 
     def __del__(self) -> None:
         if hasattr(self, "_session"):

@@ -30,6 +30,16 @@ _DEVICE_LOST = re.compile(
 _DEVICE_FAULT = re.compile(r"\b(CUDA|CUBLAS|CUDNN|CUFFT|CURAND) (failure|error)\b")
 _ENGINE_FAULTS = ("EPFail", "EngineError", "OSError", "SystemError")
 _BY_ZERO = "Integer division by zero"
+_CHECK = re.compile(r"shapeserve/check\[(.*)\]")
+
+
+def check_name(message: str) -> str:
+    """The name for a node that is added to a graph only to fail, and whose failure means this."""
+    return f"shapeserve/check[{message}]"
+
+
+def is_check(node_name: str) -> bool:
+    return bool(_CHECK.match(node_name))
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:
@@ -64,6 +74,8 @@ def explain(error: Exception) -> tuple[str, dict[str, str]]:
         node, operator, text = loading[1], loading[2], text[loading.end() :]
     else:
         return _tidy(text), {}
+    if running and (check := _CHECK.match(node)):
+        return check[1], {}
     where = f"{operator} node {node!r}" if node else f"{operator} node"
     return f"{where}: {_tidy(text)}", {"node": node, "operator": operator}
 

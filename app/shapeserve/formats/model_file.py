@@ -21,7 +21,7 @@ from shapeserve.formats.operators import compile_entry, is_description
 from shapeserve.formats.readers import Reader
 from shapeserve.graph.edits import drop_unused_opsets, supply_locale
 from shapeserve.graph.interface import Interface
-from shapeserve.graph.weights import write_weights
+from shapeserve.graph.weights import with_parted_copies, write_weights
 from shapeserve.tensors.dtypes import Array
 
 
@@ -54,10 +54,11 @@ class ModelFile:
     entry: str | None = None  # which operator of a description file
     for_training: bool = False  # unties weights that the exporter merged, which adds names
     weights: Mapping[str, Array] = field(default_factory=dict)  # override the file's
+    is_one_update: bool = False  # whether `weights` came all at once
     interface: Interface | None = None  # if callers see other inputs or outputs than the file's
 
     def with_weights(self, weights: Mapping[str, Array]) -> "ModelFile":
-        return replace(self, weights={**self.weights, **weights})
+        return replace(self, weights={**self.weights, **weights}, is_one_update=not self.weights)
 
     def read(self) -> OnnxFile:
         if self.model_type in _UNLOADABLE:
@@ -71,7 +72,9 @@ class ModelFile:
             from shapeserve.graph.gradients.prepare import untie_weights
 
             untie_weights(file.model)
-        write_weights(file.model, self.weights)
+        may_be_earlier = self.is_one_update and not self.for_training  # or they are the trainer's
+        weights = with_parted_copies(file.model, self.weights) if may_be_earlier else self.weights
+        write_weights(file.model, weights)
         supply_locale(file.model)
         if self.interface is not None:
             self.interface.apply(file.model)

@@ -14,6 +14,7 @@ from shapeserve.errors import InvalidModel, quote
 from shapeserve.files import cannot_read
 from shapeserve.formats.encrypted import cipher_of, decrypt
 from shapeserve.formats.readers import Reader
+from shapeserve.graph.int8 import Int8
 from shapeserve.graph.traverse import all_tensors
 from shapeserve.graph.weights import byte_size, embed_external_data, embed_tensors
 
@@ -31,6 +32,7 @@ class OnnxFile:
     model: onnx.ModelProto
     data_dir: Path | None = None  # external data locations are relative to this
     cipher: Cipher | None = None  # the key and mode that decrypted it
+    int8: Int8 | None = None  # applied as an engine starts, so that other edits see plain products
 
 
 def parse_onnx(data: bytes) -> onnx.ModelProto | None:

@@ -32,8 +32,8 @@ class Reader(Protocol):
 def _no_companions(location: str) -> InvalidModel:
     return InvalidModel(
         f"the model keeps weights in external data ({quote(location)})",
-        hint="an upload or a buffer is one file, so merge the two where they lie side by side: "
-        "`shapeserve export model.onnx -o merged.onnx`; past 2 GB, give the model's path",
+        hint="upload its folder as a zip or tar archive, or load it by its path; or merge the "
+        "two: `shapeserve export model.onnx -o merged.onnx`",
     )
 
 

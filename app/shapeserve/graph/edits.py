@@ -7,13 +7,15 @@ from typing import Any
 import numpy as np
 import onnx
 from numpy.typing import ArrayLike
-from onnx import helper, numpy_helper
+from onnx import helper, inliner, numpy_helper
 
 from shapeserve.errors import InvalidModel, quote
 from shapeserve.graph.traverse import (
+    STANDARD_DOMAINS,
     all_graphs,
     all_nodes,
     attribute,
+    copy_model,
     in_dependency_order,
     require_standard_opset,
     upstream,
@@ -138,6 +140,23 @@ def allow_bare_initializers(model: onnx.ModelProto) -> None:
     if model.ir_version < 4:
         model.ir_version = 4
         drop_inputs(model.graph, {tensor.name for tensor in model.graph.initializer})
+
+
+def with_functions_inlined(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A copy, in which every node is in the graph or its subgraphs."""
+    if not model.functions:
+        return copy_model(model)
+    import_domains(inlined := inliner.inline_local_functions(model), model)
+    return inlined
+
+
+def import_domains(model: onnx.ModelProto, original: onnx.ModelProto) -> None:
+    """The engine needs no import for its own domains, and the inliner drops a function's."""
+    versions = {i.domain: i.version for f in original.functions for i in f.opset_import}
+    imported = {opset.domain for opset in model.opset_import}
+    for domain in {node.domain for node in all_nodes(model.graph)} - imported:
+        if domain not in STANDARD_DOMAINS or imported.isdisjoint(STANDARD_DOMAINS):
+            model.opset_import.add(domain=domain, version=versions.get(domain, 1))
 
 
 def add_initializer(graph: onnx.GraphProto, name: str, value: ArrayLike) -> str:

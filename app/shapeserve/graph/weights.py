@@ -22,6 +22,7 @@ from shapeserve.graph.traverse import FLOATS, all_graphs, all_tensors, constants
 from shapeserve.tensors.dtypes import Array, parse_dtype
 
 _PACKED_BITS = {"INT4": 4, "4E2M1": 4, "INT2": 2}  # by the end of the type's name
+_PARTED = "shapeserve.parted:"  # in the metadata, before a copy's name; the value is its source
 
 
 def weight_tensors(model: onnx.ModelProto) -> dict[str, TensorProto]:
@@ -72,6 +73,28 @@ def read_tensor(tensor: TensorProto, data_dir: Path | None) -> Array:
 def read_weights(model: onnx.ModelProto) -> dict[str, Array]:
     """Call `embed_external_data` first."""
     return {name: numpy_helper.to_array(tensor) for name, tensor in weight_tensors(model).items()}
+
+
+def note_parted(model: onnx.ModelProto, name: str, source: str) -> None:
+    """Record that training gave a use of the weight `source` a copy of its own."""
+    model.metadata_props.add(key=_PARTED + name, value=source)
+
+
+def with_parted_copies(model: onnx.ModelProto, weights: Mapping[str, Array]) -> Mapping[str, Array]:
+    """A whole set of weights from before they were parted also stands for their copies."""
+    tensors = weight_tensors(model)
+    sources = {
+        name: entry.value
+        for entry in model.metadata_props
+        if entry.key.startswith(_PARTED) and (name := entry.key.removeprefix(_PARTED)) in tensors
+    }
+    if not sources or weights.keys() != tensors.keys() - sources.keys():
+        return weights
+    whole = dict(weights)
+    for name, source in sources.items():  # in order, as a copy may have been parted again
+        if source in whole:
+            whole[name] = whole[source]
+    return whole
 
 
 def write_weights(model: onnx.ModelProto, weights: Mapping[str, Array]) -> None:

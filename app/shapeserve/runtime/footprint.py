@@ -71,7 +71,7 @@ class Footprint:
         limit = self._max_output_bytes
         for name in filter(trace.outputs.__contains__, outputs):
             spec, tensor = self._program.signature.outputs[name], trace.outputs[name]
-            if (size := _elements(tensor) * spec.dtype.numpy.itemsize) > limit:
+            if (size := _elements(tensor) * spec.dtype.element_bytes) > limit:
                 raise TooLarge(
                     f"tensor {name!r} of shape {list(tensor.shape or ())} would be over the limit "
                     f"of {limit} bytes (--max-tensor-bytes)",

@@ -1,20 +1,25 @@
 """A loaded graph and its signature. Immutable: threads share it, and a resize makes a new one."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
-from shapeserve.engine import Engine, RunControl
+from shapeserve.engine import WATCH_OUTPUT, Engine, RunControl
 from shapeserve.engine.devices import Device
 from shapeserve.engine.saved import SavedGraph
 from shapeserve.errors import EngineFailed, InferenceFailed, ShapeMismatch
 from shapeserve.formats.model_file import ModelFile
 from shapeserve.formats.onnx_file import Cipher, OnnxFile, mapped_tensors
+from shapeserve.graph.columns import ColumnFacts, read_columns
 from shapeserve.graph.edits import set_input_shapes, unzip_maps
 from shapeserve.graph.inputs.division import guard_divisions
+from shapeserve.graph.inputs.indices import guard_indices
 from shapeserve.graph.inputs.refusals import Explainer
 from shapeserve.graph.inputs.values import Lookup, bad_index, find_lookups
+from shapeserve.graph.int8 import Int8, multiply_in_int8
+from shapeserve.graph.rows.nan_watch import watch_for_nan
 from shapeserve.graph.shapes import ShapePredictor
 from shapeserve.graph.shapes.data_dependence import cost_follows_shape
 from shapeserve.graph.signature import read_signature
@@ -49,6 +54,7 @@ class Origin:
     node_outputs: dict[str, list[str]]
     cost_follows_shape: bool
     maps_data: bool  # whether the engine reads some external data from its file as it runs
+    columns: ColumnFacts
 
     def read(self) -> OnnxFile:
         file = self.file.read()
@@ -65,6 +71,7 @@ class Program:
     variant: Variant
     engine: Engine
     options: ResizeOptions = field(default_factory=ResizeOptions)
+    int8: Int8 | None = None
 
     @classmethod
     def load(
@@ -103,6 +110,7 @@ class Program:
             node_outputs,
             cost_follows_shape(model, exported),
             file.data_dir is not None and bool(mapped_tensors(model)),
+            read_columns(model, exported),
         )
         return cls(origin, outputs.as_exported, Variant(), engine)
 
@@ -114,6 +122,17 @@ class Program:
         if lookups and not self.engine.device.is_cpu and (error := bad_index(lookups, feeds)):
             raise error
         return dict(zip(outputs, self.engine.run(feeds, outputs, control), strict=True))
+
+    def execute_merged(
+        self, feeds: Tensors, outputs: Sequence[str], control: RunControl | None = None
+    ) -> Tensors:
+        """Run several requests' rows. Fails if their values could give other answers than alone."""
+        if not self.engine.has_watch:
+            return self.execute(feeds, outputs, control)
+        results = self.execute(feeds, [*outputs, WATCH_OUTPUT], control)
+        if math.isnan(results.pop(WATCH_OUTPUT)):
+            raise InferenceFailed("a maximum over a NaN depends on the batch")
+        return results
 
     def explain(self, error: InferenceFailed, feeds: Tensors) -> InferenceFailed:
         """Restate an engine error in terms of the inputs, if the graph shows its cause."""
@@ -168,6 +187,8 @@ class Program:
         wanted = origin.exported.with_shapes(shapes)
         if wanted.inputs == self.signature.inputs and options == self.options:
             return self
+        if self.int8 is not None:  # a resize is checked in float32, and int8 is then measured anew
+            return replace(self, int8=None).restarted().with_shapes(shapes, options)
         edit = self._edit(wanted, options.row_by_row)
         unchanged = wanted.inputs == origin.exported.inputs
         signature = (
@@ -197,11 +218,16 @@ class Program:
 
     def graph(self) -> OnnxFile:
         """A fresh copy of the graph that the engine runs."""
-        return self.variant.apply(self.origin.read(), self.origin.exported)
+        return replace(self.variant.apply(self.origin.read(), self.origin.exported), int8=self.int8)
+
+    def restarted(self) -> "Program":
+        """With a new engine, for another context or precision."""
+        return replace(self, engine=start_engine(self.graph(), self.origin.context))
 
     def find_sample(self) -> Sample:
         """Find sample inputs that run. Costs at least one run."""
-        return find_sample(self.engine, self.origin.tracer, self.signature.main_inputs)
+        origin = self.origin
+        return find_sample(self.engine, origin.tracer, self.signature.main_inputs, origin.columns)
 
     def judge_batching(self, sample: Sample) -> Verdict:
         """Decide whether requests can be batched. Costs several runs."""
@@ -220,13 +246,26 @@ class Program:
 
 
 def start_engine(
-    graph: OnnxFile | SavedGraph, context: Context, save_in: Path | None = None
+    graph: OnnxFile | SavedGraph,
+    context: Context,
+    save_in: Path | None = None,
+    *,
+    trace_in: Path | None = None,
 ) -> Engine:
     threads, device = context.threads or usable_cores(), Device.named(context.device)
-    start = partial(Engine, threads=threads, device=device, libraries=context.custom_op_libraries)
+    start = partial(
+        Engine,
+        threads=threads,
+        device=device,
+        libraries=context.custom_op_libraries,
+        trace_in=trace_in,
+    )
     if isinstance(graph, SavedGraph):
         return start(graph)
     # What was decrypted must not reach a disk, and a device's kernels cannot be saved.
     may_save = graph.cipher is None and device.is_cpu
-    model = guard_divisions(graph.model) if device.is_cpu else graph.model
+    model = guard_divisions(graph.model) if device.is_cpu else guard_indices(graph.model)
+    model = watch_for_nan(model)
+    if graph.int8 is not None:
+        model = multiply_in_int8(model, graph.data_dir, graph.int8)
     return start(model, data_dir=graph.data_dir, save_in=save_in if may_save else None)

@@ -4,7 +4,7 @@ import copy
 import math
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any
@@ -12,17 +12,19 @@ from typing import Any
 import numpy as np
 
 from shapeserve.engine import Engine, RunControl
-from shapeserve.errors import InferenceFailed
+from shapeserve.errors import InferenceFailed, ShapeMismatch
+from shapeserve.graph.columns import ColumnFacts
 from shapeserve.graph.inputs.sizes import Budget, Shapes, SizeSearch
 from shapeserve.graph.inputs.values import Categories, find_categories
 from shapeserve.graph.symbolic import Tracer
-from shapeserve.tensors.dtypes import Array, parse_dtype
+from shapeserve.tensors.dtypes import Array, parse_dtype, widen
 from shapeserve.tensors.samples import TRIAL_SIZES, random_array
 from shapeserve.tensors.shapes import Shape
-from shapeserve.tensors.signature import Tensors, TensorSpec, Value
+from shapeserve.tensors.signature import Signature, Tensors, TensorSpec, Value
 
 _SECONDS = 20.0
 _MAX_ELEMENTS = 1 << 26
+_ROWS, _MAX_ROW_ELEMENTS = 8, 1 << 14
 _MAX_STEPS = 200_000  # a few seconds of tracing
 _RANKS = (1, 2, 4, 3, 5)  # tried for an input whose rank is unknown
 _FILLERS: tuple[dict[str, Any], ...] = (
@@ -51,9 +53,13 @@ class Sample:
             feeds[name] = array
         return feeds
 
+    @property
+    def elements(self) -> int:
+        return sum(map(math.prod, self.shapes.values()))
+
     def small_feeds(self) -> Tensors:
         """The feeds. Raises if they are too large for a test run."""
-        if sum(map(math.prod, self.shapes.values())) > _MAX_ELEMENTS:
+        if self.elements > _MAX_ELEMENTS:
             raise InferenceFailed("the inputs are too large to try")
         return self.feeds()
 
@@ -97,6 +103,35 @@ def _columns(array: Array, known: Mapping[int, Categories]) -> Iterator[tuple[Ar
             yield rows[:, at], values
 
 
+def made_up_feeds(
+    engine: Engine, signature: Signature, sample: Sample, rng: np.random.Generator
+) -> Tensors:
+    """Random feeds that run, with a few rows if they are small and the model takes that many."""
+    names, has_rows = [*sample.shapes], all(sample.shapes.values())
+    if has_rows and sample.elements <= _MAX_ROW_ELEMENTS:
+        with suppress(InferenceFailed, ShapeMismatch):
+            signature.check((more := sample.with_rows(names, _ROWS)).feeds())
+            return more.vary(engine, names, rng)[0]
+    return sample.vary(engine, names, rng)[0]
+
+
+def spread_out(
+    engine: Engine, feeds: Tensors, id_counts: Mapping[str, int], rng: np.random.Generator
+) -> Tensors:
+    """With floats of both signs and ids from a whole table, if the model has an answer for them."""
+    wider = dict(feeds)
+    for name, array in feeds.items():
+        if rows := id_counts.get(name):
+            wider[name] = np.asarray(rng.integers(0, rows, array.shape), array.dtype)
+        elif isinstance(array, np.ndarray) and array.dtype.kind == "f" and array.size > 1:
+            wider[name] = np.asarray(rng.normal(size=array.shape), array.dtype)
+    with suppress(InferenceFailed):
+        arrays = (widen(v) for v in run_all(engine, wider).values() if isinstance(v, np.ndarray))
+        if all(np.isfinite(array).all() for array in arrays if array.dtype.kind == "f"):
+            return wider
+    return feeds
+
+
 def run_all(engine: Engine, feeds: Tensors, control: RunControl | None = None) -> Tensors:
     names = [output.name for output in engine.outputs]
     return dict(zip(names, engine.run(feeds, names, control), strict=True))
@@ -113,11 +148,14 @@ def time_limit(seconds: float) -> Iterator[RunControl]:
         timer.cancel()
 
 
-def find_sample(engine: Engine, tracer: Tracer, specs: Sequence[TensorSpec]) -> Sample:
+def find_sample(
+    engine: Engine, tracer: Tracer, specs: Sequence[TensorSpec], columns: ColumnFacts | None = None
+) -> Sample:
     """The first candidate that runs. If none does, the first one, with its `failure` set."""
     failed: list[Sample] = []
     with time_limit(_SECONDS) as control:
-        for sample in candidates(tracer, specs):
+        for candidate in candidates(tracer, specs):
+            sample = _with_categories(candidate, columns) if columns else candidate
             try:
                 run_all(engine, sample.small_feeds(), control)
             except InferenceFailed as error:
@@ -128,6 +166,16 @@ def find_sample(engine: Engine, tracer: Tracer, specs: Sequence[TensorSpec]) -> 
             else:
                 return sample
     return failed[0]
+
+
+def _with_categories(sample: Sample, columns: ColumnFacts) -> Sample:
+    """A trace cannot tell the columns apart once they have passed a text imputer."""
+    categories = {name: dict(known) for name, known in sample.categories.items()}
+    for (name, at), use in columns.uses.items():
+        traced = categories.get(name, {}).get(at)
+        if use.refuses_unknown and not (traced and traced.is_strict):
+            categories.setdefault(name, {})[at] = Categories(tuple(sorted(use.categories)), False)
+    return replace(sample, categories=categories)
 
 
 def candidates(

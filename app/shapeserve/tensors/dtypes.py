@@ -27,6 +27,11 @@ class DType:
         return self.name
 
     @cached_property
+    def element_bytes(self) -> int:
+        """What one counts for in a limit. Even an empty string is an object of its own."""
+        return 64 if self.kind == "string" else self.numpy.itemsize
+
+    @cached_property
     def bounds(self) -> tuple[int, int]:
         """The least and greatest value of an integer or bool type."""
         if self.kind == "bool":

@@ -72,6 +72,9 @@ class TensorSpec:
             check_shape(self.name, self.shape, value.shape)
 
 
+Labels: TypeAlias = Mapping[str, Sequence[str] | Sequence[int]]  # of classes, by output
+
+
 class Signature:
     """Input and output specs, in the model's order. Input dims that share a name must be equal."""
 
@@ -96,6 +99,10 @@ class Signature:
                 if dim.name and spec.kind == "tensor":
                     places.setdefault(dim.name, []).append((spec.name, axis))
         return places
+
+    def labels(self, given: Labels) -> Labels:
+        """By output: those that are `given`, or else the graph's own."""
+        return {**{name: p.labels for name, p in self.outputs.items() if p.labels}, **given}
 
     def shapes(self) -> dict[str, Shape]:
         return {spec.name: spec.shape for spec in self.inputs.values()}

@@ -105,7 +105,8 @@ def decode_tensor(value: Any, spec: TensorSpec, limits: Limits) -> Array:
         if shape is None or filler.ndim:
             raise InvalidRequest(f"input {spec.name!r}: 'fill' is one value, and needs a 'shape'")
         if spec.dtype.kind == "string":
-            limits.check_tensor(spec.name, [*shape, len(filler.item()) // 8 + 1], spec.dtype)
+            copies = len(filler.item()) // spec.dtype.element_bytes + 1
+            limits.check_tensor(spec.name, [*shape, copies], spec.dtype)
         # A broadcast view takes no memory until the request has been validated and scheduled.
         return np.broadcast_to(cast(filler, spec.dtype, spec.name), shape)
     array = _read_data(value["data"], dtype, spec.name, limits)

@@ -29,6 +29,16 @@ _MAX_FAST_BYTES, _MAX_GENERAL_BYTES = 8 << 20, 4 * PIECE_BYTES
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.?)*+"?', re.DOTALL)
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _AS_ZEROS = bytes.maketrans(b"123456789E", b"000000000e")
+_JSON_START = re.compile(rb"\s{0,99}[{\[]")
+_IN_NUMBERS, _SAMPLE_STEP, _OTHER_COST = b"0123456789.,+-eE \n", 251, 32
+
+
+def parsing_cost(body: Body) -> int:
+    """The bytes of plain numbers that take as long. Strings, words and brackets are far slower."""
+    if len(body) <= PIECE_BYTES or not _JSON_START.match(body):
+        return len(body)
+    others = len(body[:_MAX_FAST_BYTES:_SAMPLE_STEP].translate(None, _IN_NUMBERS))
+    return len(body) + others * _SAMPLE_STEP * _OTHER_COST
 
 
 def parse_json(sent: Body, limits: Limits) -> Any:
@@ -108,6 +118,8 @@ class _FastReader:
         shape, leaf = _shape_of_first(node)
         if type(leaf) is parser.Object or (len(shape) == 1 and type(leaf) is str):
             self.containers += 1
+            if type(leaf) is str and set(map(type, items := list(iter(node)))) == {str}:
+                return items
             return [self.read(item, depth - 1) for item in node]
         if len(shape) > depth:
             raise ValueError("too deep")

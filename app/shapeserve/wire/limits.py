@@ -17,7 +17,7 @@ class Limits:
 
     def check_tensor(self, name: str, shape: Sequence[int], dtype: DType) -> None:
         """Call before allocating. Empty axes count as one, or an empty tensor could be any size."""
-        size = (math.prod(shape) or math.prod(filter(None, shape))) * dtype.numpy.itemsize
+        size = (math.prod(shape) or math.prod(filter(None, shape))) * dtype.element_bytes
         if size > self.max_tensor_bytes:
             raise TooLarge(
                 f"tensor {name!r} of shape {list(shape)} is over the limit of "

@@ -7,6 +7,7 @@ import warnings
 import zipfile
 import zlib
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -22,6 +23,7 @@ from shapeserve.wire.limits import Limits
 _NPY_MAGIC = b"\x93NUMPY"
 NUMPY_MAGIC = (_NPY_MAGIC, b"PK\x03\x04", b"PK\x05\x06")
 
+_PIECE_BYTES = 1 << 20
 _HEADER_READERS = {1: npy.read_array_header_1_0, 2: npy.read_array_header_2_0}
 _BAD_HEADER = (ValueError, TypeError, LookupError, SyntaxError, RecursionError, tokenize.TokenError)
 _BAD_ZIP = (
@@ -43,6 +45,15 @@ def decode_numpy(body: Body, signature: Signature, limits: Limits) -> Tensors:
     for name, array in arrays.items():
         limits.check_tensor(name, array.shape, signature.input(name).dtype)
     return signature.convert(arrays)
+
+
+def expanded_size(body: Body) -> int:
+    """Of a compressed `.npz`, by its directory."""
+    with suppress(*_BAD_ZIP):
+        if not body.startswith(_NPY_MAGIC):
+            with zipfile.ZipFile(io.BytesIO(body)) as archive:
+                return max(len(body), sum(member.file_size for member in archive.infolist()))
+    return len(body)
 
 
 def read_npy(body: Body, what: str = "the body") -> Array:
@@ -87,9 +98,11 @@ def read_npz(body: Body, limits: Limits) -> dict[str, Array]:
                     raise InvalidRequest(f"{quote(name)} is given twice")
                 if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
                     raise ValueError("numpy writes only stored and deflated members")
-                # With no size, `read` inflates all there is, whatever the directory declared.
+                # One `read` would hold the GIL, and inflate more than the directory declared.
                 with archive.open(member) as stream:
-                    arrays[name] = read_npy(stream.read(member.file_size), quote(name))
+                    starts = range(0, member.file_size, _PIECE_BYTES)
+                    pieces = [stream.read(_PIECE_BYTES) for _ in starts]
+                arrays[name] = read_npy(b"".join(pieces), quote(name))
     except _BAD_ZIP as error:
         raise InvalidRequest(f"the body is not a valid .npz file: {str(error)[:200]}") from error
     return arrays

@@ -62,6 +62,10 @@ def test_filled_text_counts_by_its_length(zoo):
     refusal(zoo.predict("string", {"shape": [1000], "fill": "a" * MIB}), 413, "too_large")
 
 
+def test_even_an_empty_string_counts_as_64_bytes(zoo):
+    refusal(zoo.predict("string", {"shape": [8 * MIB + 1], "fill": ""}), 413, "too_large")
+
+
 @pytest.mark.parametrize("shape", [[MIB], [10**9, 0]])
 def test_outputs_are_limited_too(server, shape):
     reply = server.predict("grow", shape)

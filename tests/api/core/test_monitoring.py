@@ -76,3 +76,12 @@ def test_a_callers_text_cannot_forge_a_log_line(serve, tmp_path):
     server.get("/a%0Aforged%1B[2J")
 
     eventually(lambda: r"/a\nforged\x1b[2J" in server.log)
+
+
+def test_a_long_id_keeps_its_counts(serve, tmp_path):
+    name = "m" + "é" * 150
+    server = serve(folder_of(tmp_path, m=scale(2)) / "m.onnx", "--name", name)
+
+    assert server.predict(name, [[0] * 4]).is_success
+
+    assert server.metric("requests_total", model=name) == 1

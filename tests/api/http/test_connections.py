@@ -109,7 +109,13 @@ def test_each_reply_has_a_date_and_its_own_request_id(server):
             wire.reply()
             ids.append(wire.headers["x-request-id"])
 
-    assert wire.headers.keys() == {"date", "content-type", "content-length", "x-request-id"}
+    assert wire.headers.keys() == {
+        "date",
+        "content-type",
+        "content-length",
+        "x-request-id",
+        "x-model-version",
+    }
     assert (len(set(ids)), ids[-1]) == (5, "mine")
 
 

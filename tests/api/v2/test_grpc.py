@@ -1,6 +1,9 @@
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
+from shapeserve.api.v2.grpc.schema import INFERENCE
 from tests.support.graphs import ADD, DIGITS, SLOW, floats, identity, oracle
 from tests.support.rpc import Client, failure, first_output, infer_request
 from tests.support.server import Server, eventually, folder_of
@@ -11,7 +14,7 @@ FOREVER = infer_request("slow", steps=np.array(10**12))
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    models = {name: identity(name, "[]") for name in ("float", "uint8", "bool", "string")}
+    models = {name: identity(name, "[]") for name in ("float", "int64", "uint8", "bool", "string")}
     models |= {"digits": DIGITS.read_bytes(), "add": ADD, "slow": SLOW, "broken": b"no model"}
     folder = folder_of(tmp_path_factory.mktemp("grpc"), **models)
     with Server(folder, "--grpc-port=0", f"--max-body-bytes={8 << 20}") as server:
@@ -94,6 +97,62 @@ def test_typed_contents_may_be_long(client):
     request = typed("string", "BYTES", [100_000], bytes_contents=[b"a"] * 100_000)
 
     assert client.call("ModelInfer", request).raw_output_contents == [b"\1\0\0\0a" * 100_000]
+
+
+@pytest.mark.parametrize(
+    ("model", "datatype", "field", "values"),
+    [
+        ("int64", "INT64", "int64_contents", np.arange(-(10**5), 10**5) ** 3),
+        ("float", "FP64", "fp64_contents", np.arange(10**5, dtype=np.float32)),
+        ("string", "BYTES", "bytes_contents", [b"a" * (n % 200) for n in range(10**4)]),
+    ],
+)
+def test_long_contents_are_cut_between_their_elements(client, model, datatype, field, values):
+    request = typed(model, datatype, [len(values)], **{field: list(values)})
+
+    [raw] = client.call("ModelInfer", request).raw_output_contents
+
+    is_text = isinstance(values, list)
+    expected = [len(each).to_bytes(4, "little") + each for each in values] if is_text else [values]
+    assert raw == b"".join(expected)
+
+
+def test_a_long_reply_arrives_whole_in_a_call_and_in_a_stream(client):
+    x = np.arange(3 << 20, dtype=np.uint8)
+    request = infer_request("float", "long", x=x)
+
+    [streamed] = client.stream([request])
+
+    for response in client.call("ModelInfer", request), streamed.infer_response:
+        assert response.id == "long"
+        np.testing.assert_array_equal(first_output(response), x)
+    assert streamed.infer_response.parameters["triton_final_response"].bool_param
+
+
+@settings(max_examples=40)
+@given(st.integers(0, 60), st.binary(min_size=1, max_size=3), st.booleans(), st.booleans())
+def test_a_damaged_long_message_is_read_as_protobuf_reads_it(server, at, damage, at_end, is_raw):
+    kind, x = INFERENCE["ModelInferRequest"], np.arange(10**5, dtype=np.int64) << 9
+    fields = typed("int64", "INT64", [x.size], int64_contents=x)
+    message = bytearray(
+        kind(**infer_request("int64", x=x) if is_raw else fields).SerializeToString()
+    )
+    at = len(message) - at if at_end else at
+    message[at : at + len(damage)] = damage
+
+    with Client(server) as client:
+        call = client.start("ModelInfer", bytes(message))
+        assert call.code().name in ("OK", "INVALID_ARGUMENT", "NOT_FOUND", "RESOURCE_EXHAUSTED")
+        if call.code().name == "OK":
+            tidy = kind.FromString(bytes(message)).SerializeToString()
+            assert call.result() == client.call("ModelInfer", tidy)
+
+
+@pytest.mark.parametrize("method", ["ModelInfer", "ModelReady"])
+def test_only_tensors_may_be_long(client, method):
+    name = {"model_name" if method == "ModelInfer" else "name": "a" * (5 << 20)}
+
+    assert failure(client.call, method, name)[0] == "RESOURCE_EXHAUSTED"
 
 
 def test_the_body_limit_replaces_grpcs_own(client):

@@ -4,7 +4,7 @@ import json
 import numpy as np
 import pytest
 
-from tests.support.graphs import SLOW, floats, scale
+from tests.support.graphs import SLOW, floats, identity, scale
 from tests.support.server import folder_of, output, refusal
 
 LENGTH = "inference-header-content-length"
@@ -265,3 +265,16 @@ def test_an_id_that_is_not_unicode_does_not_spoil_the_outputs(zoo):
     reply = zoo.post("/v2/models/float/infer", content=body).json()
 
     assert (reply["id"], reply["outputs"][0]["data"]) == ("\ud800", [1.5])
+
+
+def test_labels_that_do_not_fit_an_output_of_free_width_are_not_given(serve, tmp_path):
+    folder_of(tmp_path, free=identity(shape="[N, C]"))
+    (tmp_path / "free.toml").write_text('labels = ["heading", "cat", "dog"]')
+    server = serve(tmp_path)
+
+    fitting, shifted = (
+        classes(server, "free", [{"name": "x", "data": [row]}], 1) for row in ([1, 2, 3], [1, 2])
+    )
+
+    assert fitting.json()["outputs"][0]["data"] == ["3.000000:2:dog"]
+    assert "3 labels, but 2 classes" in refusal(shifted, 400, "invalid_settings")["error"]

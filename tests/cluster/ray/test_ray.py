@@ -106,6 +106,25 @@ class TestThreeReplicas:
             [y] = reply.json()["outputs"]
             np.testing.assert_allclose(np.reshape(y["data"], y["shape"]), expected, atol=1e-5)
 
+    def test_a_split_a_shadow_and_a_promotion_reach_every_replica(self, server):
+        server.upload("rolled", scale(1))
+        for k in 2, 3:
+            server.upload("rolled", scale(k), stage=True)
+        assert answers(server, 3, "rolled") == {1}
+
+        server.put("/models/rolled/traffic", json={"split": {"2": 100}, "shadow": "3"})
+        replies = from_replicas(3, lambda: server.predict("rolled", [[1]]))
+
+        def counted():
+            report = server.get("/models/rolled/traffic").json()["report"]
+            return report["compared"] + report["skipped"] == len(replies)
+
+        assert {(output(r).item(), r.headers["x-model-version"]) for r in replies} == {(2, "2")}
+        eventually(counted, PATIENCE)
+        server.post("/models/rolled/versions/3/promote")
+        assert answers(server, 3, "rolled") == {3}
+        server.delete("/models/rolled")
+
     def test_mistakes_are_explained_and_a_reply_has_one_request_id(self, server):
         assert refusal(server.predict("wide", [[1]]), 400, "shape_mismatch")["axis"] == 1
         reply = server.get("/nowhere", headers={"x-request-id": "mine"})

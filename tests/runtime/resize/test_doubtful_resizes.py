@@ -53,6 +53,18 @@ FOLDED = {
     ),
     "last_third": sequence("[fold] y = Slice(x, k, end, one)", k=[-2], end=[99]),
     "every_half": sequence("[fold] y = Slice(x, zero, end, one, k)", zero=[0], end=[99], k=[3]),
+    "length_penalty": sequence("[fold] y = Div(x, k)", k=F((11 / 6) ** 0.6)),
+    "shifted": sequence("[fold] y = Sub(x, k)", k=F([np.log1p(6) / 3])),
+    "five_more": sequence("[fold] y = Div(x, k)", k=F(11)),
+    "over_five_more": sequence("m = ReduceMax(x, one) [fold] y = Mul(m, k)", k=F(1 / 11)),
+    "exponent": sequence("a = Abs(x) [fold] y = Pow(a, k)", k=F(1 / np.log(11))),
+    "threshold": sequence("[fold] y = Max(x, k)", k=F(np.log(11) / 9)),
+    "in_every_channel": sequence("[fold] y = Mul(x, k)", k=F([11**0.3] * 3)),
+    "not_evaluated": sequence("t = Tanh(k) [fold] y = Mul(x, t)", k=F(11 / 13)),
+    "after_a_layer": sequence(
+        "m = MatMul(x, w) [fold] y = Add(m, k)", w=floats(3, 3), k=F(np.log(11))
+    ),
+    "on_a_map": image(f"{CONV} [fold] y = Mul(c, k)", k=F(np.log(145) / 7)),
     "one_more": sequence("[fold] y = Div(x, k)", k=F(7)),
     "running_mean": sequence("s = CumSum(x, axis) [fold] y = Mul(s, k)", axis=1, k=F(0.37)),
     "position": sequence(
@@ -78,6 +90,17 @@ PLAIN = {
     "sum": sequence("y = ReduceSum(x, one)"),
     "mean": sequence("m = ReduceMean(x, one) y = Mul(m, k)", k=F(1.7)),
     "by_the_width": sequence("y = Div(x, k)", k=F(3**0.5)),
+    "temperature": sequence("y = Mul(x, k)", k=F(1 / 0.07)),
+    "epsilon": sequence("y = Add(x, k)", k=np.finfo(F).eps),
+    "masked": sequence("y = Max(x, k)", k=np.finfo(F).min),
+    "decibels": sequence("y = Mul(x, k)", k=F(10 / np.log(10))),
+    "learnt_gain": sequence('e = Exp("head.gain") y = Mul(x, e)', **{"head.gain": floats(1)}),
+    "one_output": sequence("m = MatMul(x, w) y = Add(m, b)", w=floats(3, 1), b=floats(1)),
+    "by_channel": sequence("y = Mul(x, k)", k=floats(3)),
+    "quantised": sequence(
+        "q, s, z = DynamicQuantizeLinear(x) m = MatMulInteger(q, w, z) f = Cast <to = 1> (m) "
+        "both = Mul(s, k) y = Mul(f, both)", w=np.eye(3, dtype=np.int8), k=F(0.00731942),
+    ),
     "by_the_live_length": sequence(
         "s = Shape <start = 1, end = 2> (x) n = Cast <to = 1> (s) t = ReduceSum(x, one) "
         "y = Div(t, n)"

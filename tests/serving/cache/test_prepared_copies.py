@@ -6,7 +6,7 @@ import os
 import shutil
 import signal
 import tempfile
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import numpy as np
@@ -33,7 +33,8 @@ def answers_as(server, model, id="m"):
 
 def kill_workers(server):
     for worker in (workers := server.children):
-        os.kill(worker, signal.SIGKILL)
+        with suppress(ProcessLookupError):  # a trial load's process may just have ended
+            os.kill(worker, signal.SIGKILL)
     eventually(lambda: not any(map(is_alive, workers)))
     server._transport.close()
 

@@ -40,12 +40,12 @@ def versions(tmp_path):
 def test_the_newest_of_the_files_and_the_uploads_serves(plan, versions):
     planned = plan(uploads={4: UPLOAD}, withdrawn=[2])
 
-    assert {n: spec.uploaded for n, spec in planned.versions.items()} == {
+    assert {n: spec.is_alone for n, spec in planned.versions.items()} == {
         1: False,
         3: False,
         4: True,
     }
-    assert (planned.newest, planned.newest_without(4), planned.notices) == (4, 3, [])
+    assert (planned.default, planned.default_without(4), planned.notices) == (4, 3, [])
 
 
 def test_an_unloaded_model_keeps_its_versions_and_has_no_target(plan, versions):
@@ -61,7 +61,7 @@ def test_an_unloaded_model_keeps_its_versions_and_has_no_target(plan, versions):
 def test_changes_for_other_files_or_another_owner_do_not_apply(plan, versions, changes, words):
     planned = plan(uploads={4: UPLOAD}, **changes)
 
-    assert planned.newest == 3
+    assert planned.default == 3
     assert words in planned.notices[0]
 
 
@@ -118,4 +118,4 @@ def test_a_triton_configuration_becomes_settings_and_the_settings_file_wins(plan
 
     settings = planned.versions[2].settings
     assert (settings.max_batch_size, settings.instances, settings.threads) == (8, 3, 5)
-    assert (list(planned.versions), planned.newest_without(2)) == ([2], 1)
+    assert (list(planned.versions), planned.default_without(2)) == ([2], 1)

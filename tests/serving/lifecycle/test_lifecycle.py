@@ -58,6 +58,7 @@ def test_a_resize_belongs_to_its_version(server):
     assert server.resize("shaped", {"x": [2, 1]}).json()["version"] == "1"
     assert factors(server, "shaped") == {400}
     server.upload("shaped", scale(2))
+    server.delete("/models/shaped/resize")
     assert factors(server, "shaped") == {2}
     server.delete("/models/shaped/versions/2")
     assert factors(server, "shaped") == {400}

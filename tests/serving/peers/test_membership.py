@@ -31,6 +31,7 @@ def test_an_acknowledged_change_is_served_by_every_worker_of_every_server(start)
     assert first.resize("m", {"x": [-1, 2]}).is_success
     for reply in from_both():
         refusal(reply, 400, "shape_mismatch")
+    assert second.delete("/models/m/resize").is_success
 
     replies = together(lambda k: (first, second)[k % 2].upload("m", scale(k)), range(4))
     factors = {int(reply.json()["version"]): k for k, reply in enumerate(replies)}

@@ -79,3 +79,15 @@ def test_once_callers_keep_giving_up_requests_are_refused(server, path):
                 return None
 
     eventually(lambda: ("overloaded", "1") in together(ask, range(96)))
+
+
+def test_a_lone_models_full_queue_refuses_before_the_body_is_parsed(serve, tmp_path):
+    server = serve(folder_of(tmp_path, m=SLOW), "--max-queue=1")
+
+    with ExitStack() as stack:
+        occupy(server, stack, "m")
+        stack.enter_context(connect(server)).send(post(FOREVER))
+        eventually(lambda: server.metric("queue_depth") == 1)
+
+        refusal(server.post("/predict", content=b"not JSON"), 503, "overloaded")
+    assert server.metric("requests_total", model="m", outcome="overloaded") == 1

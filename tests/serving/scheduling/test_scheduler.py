@@ -14,7 +14,7 @@ from shapeserve.runtime.context import Context
 from shapeserve.runtime.footprint import Footprint
 from shapeserve.runtime.program import Program
 from shapeserve.serving.metrics.shared import Metrics
-from shapeserve.serving.scheduling import scheduler
+from shapeserve.serving.scheduling import batcher, scheduler
 from shapeserve.serving.scheduling.batcher import Batcher
 from shapeserve.serving.scheduling.contention import Contention
 from shapeserve.serving.scheduling.scheduler import QueueLimits, Scheduler, Supervision
@@ -33,16 +33,17 @@ class Recording(Batcher):
         program = Program.load(ModelFile(BufferReader(model)), Context(threads=1))
         super().__init__(
             program,
+            None,
             program.judge_batching(program.find_sample()),
             None,
             Footprint(program, GIB, GIB),
         )
-        self.runs, self.threads = [], []
+        self.program, self.runs, self.threads = program, [], []
 
-    def execute(self, program, batch, control):
+    def execute(self, batch, control, wide):
         self.runs.append([next(iter(r.feeds.values())).flat[0] for r in batch])
         self.threads.append(threading.current_thread() is not threading.main_thread())
-        return super().execute(program, batch, control)
+        return super().execute(batch, control, wide)
 
 
 class Queue:
@@ -51,7 +52,7 @@ class Queue:
         limits, meter = QueueLimits(max_batch_size, max_queue), self.metrics.meter("m", "1")
         self.watchdog = Watchdog(WorkerStatus(), GIB)
         supervision = Supervision(self.watchdog, "m", b"")
-        self.scheduler = Scheduler(self.batcher, None, limits, meter, Contention(), supervision)
+        self.scheduler = Scheduler(self.batcher, limits, meter, Contention(), supervision)
 
     def submit(self, *, alone=False, **feeds):
         future = asyncio.get_running_loop().create_future()
@@ -76,8 +77,9 @@ def rows(number, count=1, width=2):
 @pytest.fixture(autouse=True)
 def any_run_is_brief(monkeypatch):
     """So that no decision here depends on how fast this machine is."""
-    monkeypatch.setattr(scheduler, "_HOP_SECONDS", 100)
-    monkeypatch.setattr(scheduler, "_BATCH_SECONDS", 100)
+    monkeypatch.setattr(scheduler, "HOP_SECONDS", 100)
+    monkeypatch.setattr(batcher, "HOP_SECONDS", 100)
+    monkeypatch.setattr(batcher, "_BATCH_SECONDS", 100)
 
 
 def test_the_oldest_requests_of_one_shape_share_a_run_up_to_the_limit():
@@ -171,3 +173,23 @@ def test_cancelling_a_run_stops_it_and_the_next_one_starts():
 
     # Its cost follows a value and not a shape, so no run of it may hold the loop.
     assert asyncio.run(main()) == (False, 3, [True, True])
+
+
+def test_a_short_run_that_finds_no_memory_is_repeated_on_a_thread(monkeypatch):
+    async def main():
+        queue = Queue(scale(2))
+        await queue.warm_up(rows(0))
+        engine, failures = queue.batcher.program.engine, [errors.OutOfMemory("none left")]
+        real = engine.run
+
+        def run(*arguments):
+            if failures:
+                raise failures.pop()
+            return real(*arguments)
+
+        monkeypatch.setattr(engine, "run", run)
+        return await queue.submit(alone=True, **rows(3))[0], queue.batcher.threads
+
+    result, threads = asyncio.run(main())
+
+    assert (result["y"].tolist(), threads) == ([[6, 6]], [False, True])

@@ -11,6 +11,7 @@ import pytest
 
 from shapeserve import errors
 from shapeserve.serving.lifecycle.admin import Admin
+from shapeserve.serving.rollouts import new_versions
 from tests.support.graphs import ROOT, dense, save_with_external_data, scale
 from tests.support.server import SHAPESERVE, Server, eventually, folder_of, output, refusal
 from tests.support.triton import manager_of, model_folder
@@ -120,7 +121,7 @@ def test_a_failed_digest_sets_no_upload_aside(tmp_path, monkeypatch):
 
     async def main():
         async with manager_of(tmp_path, poll_seconds=3600) as manager:
-            await Admin(manager).upload("m", chunks())
+            await new_versions.upload(Admin(manager), "m", chunks())
             os.utime(file, (0, 0))  # so that its digest is taken again
             with monkeypatch.context() as patch:
                 patch.setattr(Path, "open", fail)

@@ -243,4 +243,4 @@ def test_servers_that_share_a_state_folder_converge(serve, tmp_path):
     assert output(second.predict("m", [[1]])) == 2
     assert second.upload("m", scale(3)).json()["version"] == "2"
     eventually(lambda: output(first.predict("m", [[1]])) == 3)
-    assert json.loads((tmp_path / ".shapeserve/state.json").read_text())["format"] == 1
+    assert json.loads((tmp_path / ".shapeserve/state.json").read_text())["format"] == 2

@@ -15,6 +15,7 @@ import pytest
 from tests.support.crowd import on_every_worker
 from tests.support.graphs import FOREVER, SLOW, dense, floats, graph, scale
 from tests.support.server import eventually, folder_of, is_alive, output, refusal
+from tests.support.wire import connect, post
 
 CRASHING_HOOK = """import os
 def preprocess(request):
@@ -36,6 +37,12 @@ def busiest_thread(pid):
 
     tasks = [task for task in Path(f"/proc/{pid}/task").iterdir() if task.name != str(pid)]
     return int(task.name) if ticks(task := max(tasks, key=ticks)) > 50 else None
+
+
+def is_listening(pid, port):
+    rows = [line.split() for line in Path("/proc/net/tcp").read_text().splitlines()]
+    [inode] = [row[9] for row in rows if row[1].endswith(f":{port:04X}") and row[3] == "0A"]
+    return any(f"[{inode}]" in os.path.realpath(fd) for fd in Path(f"/proc/{pid}/fd").iterdir())
 
 
 def test_a_crash_in_the_engine_names_the_model_and_the_request(serve, tmp_path):
@@ -120,6 +127,28 @@ def test_others_are_served_beside_a_run_that_is_stuck_and_then_its_worker_goes(s
         np.testing.assert_array_equal(output(server.predict("m", small)), expected)
     np.testing.assert_array_equal(output(server.predict("m", small)), expected)
     assert "a run of model 'm' is stuck in an operator" in server.log
+
+
+def test_a_stuck_workers_replacement_serves_while_it_drains(serve, tmp_path):
+    server = serve(folder_of(tmp_path, m=BOXES), "--drain-seconds=600")
+    server.headers["connection"] = "close"
+    request, huge = post({"inputs": [[0, 0, 2, 2]]}), {"inputs": [[0, 0, 3000, 3000]]}
+
+    for restarts in 1, 2:  # the second time, the slots have changed places
+        [worker] = eventually(lambda: len(server.children) == 1 and server.children)
+        with connect(server) as slow:
+            slow.send(request[:-1])
+            server.post("/predict", json=huge, headers={"request-timeout": "0.2"})
+            eventually(lambda: len(server.children) == 2)
+            eventually(lambda worker=worker: not is_listening(worker, server.port))
+
+            assert server.predict("m", [[0, 0, 2, 2]]).is_success
+            assert is_alive(worker)
+            slow.send(request[-1:])
+            assert slow.reply()[0] == 200
+        eventually(lambda restarts=restarts: server.metric("worker_restarts_total") == restarts)
+
+    assert (len(server.children), server.metric("workers")) == (1, 1)
 
 
 def test_a_load_that_ran_out_of_memory_is_tried_again(serve, tmp_path):

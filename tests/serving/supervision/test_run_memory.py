@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support.crowd import together
 from tests.support.graphs import graph, scale
 from tests.support.server import Server, folder_of, output, refusal
 
@@ -11,7 +12,9 @@ MODELS = {
     }""",
     "output": "(int64[1] x) => (float[] y) { y = ConstantOfShape(x) }",
     "inner": "(int64[1] x) => (float[1] y) { [zeros] z = ConstantOfShape(x) y = ReduceSum(z) }",
-    "bytes": "(uint8[N] x) => (uint8[1] y) { both = Concat <axis = 0> (x, x) y = ReduceMax(both) }",
+    "bytes": """(uint8[N] x) => (uint8[1] y) <int64[1] last = {-1}> {
+        both = Concat <axis = 0> (x, x)  y = Gather(both, last)
+    }""",
     # No rule gives the size of these beforehand. One takes its memory at once, and one bit by bit.
     "leap": """(int64[N] x) => (float[1] y) {
         size = ReduceSum(x)  z = ConstantOfShape(size)  y = ReduceSum(z)
@@ -26,6 +29,13 @@ MODELS = {
         y = ReduceSum(rows)
     }""",
 }
+# It holds as many floats as `x` adds up to, while it counts to `steps`.
+MODELS["hold"] = MODELS["hold_too"] = """(int64[N] x, int64 steps) => (float[1] y) <bool go = {1}> {
+    size = ReduceSum(x)  z = ConstantOfShape(size)  zero = ReduceSum(z)
+    last = Loop(steps, go, zero) <body = turn (int64 i, bool on, float[1] old)
+        => (bool more, float[1] new) { more = Identity(on)  new = Neg(old) }>
+    at = Cast <to = 7> (last)  y = Gather(z, at)
+}"""
 LIMIT = 100_000_000
 
 
@@ -70,3 +80,16 @@ def test_a_run_that_passes_the_limit_fails_alone(server, model, small, large):
     assert (error["limit"], "--max-run-bytes" in error["hint"]) == (LIMIT, True)
     assert server.predict(model, small).is_success
     assert output(server.predict("m", [[1]])) == 2
+
+
+def holding(share, steps):
+    return {"x": [int(LIMIT * share) // 400] * 100, "steps": steps}
+
+
+@pytest.mark.parametrize(("share", "steps", "status"), [(0.7, 300_000, 200), (1.5, 10**12, 503)])
+def test_a_run_is_not_failed_for_what_another_takes(server, share, steps, status):
+    requests = {"hold": holding(0.7, 300_000), "hold_too": holding(share, steps)}
+
+    replies = together(lambda model: server.predict(model, requests[model]), [*requests])
+
+    assert [reply.status_code for reply in replies] == [200, status]

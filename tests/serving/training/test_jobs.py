@@ -9,7 +9,7 @@ import pytest
 
 from shapeserve.formats.encrypted import cipher_of, encrypt
 from tests.support.crowd import on_every_worker
-from tests.support.graphs import FIXTURES, dense, floats
+from tests.support.graphs import FIXTURES, MERGED_BIASES, dense, floats
 from tests.support.server import Server, eventually, folder_of, is_alive, npz, output, refusal
 
 KEY = b"0123456789abcdef"
@@ -24,7 +24,7 @@ def folder(tmp_path_factory):
     names = ("m", "cancelled", "killed", "changed", "diverges", "worse", "own", "removed")
     folder = folder_of(tmp_path_factory.mktemp("jobs"), **dict.fromkeys(names, dense()))
     (folder / "key").write_bytes(KEY)
-    return folder_of(folder, sealed=encrypt(dense(), KEY))
+    return folder_of(folder, merged=MERGED_BIASES, sealed=encrypt(dense(), KEY))
 
 
 @pytest.fixture(scope="module")
@@ -54,6 +54,16 @@ def job_process(server):
 
 def accuracy(server, model):
     return np.mean(output(server.predict(model, X.tolist())).argmax(axis=1) == LABELS)
+
+
+def test_the_earlier_weights_undo_a_job_that_parted_some(server):
+    weights = server.get("/models/merged/weights").content
+    before = output(server.predict("merged", X.tolist()))
+    assert ended(server, start(server, "merged", epochs=1))["state"] == "succeeded"
+
+    assert server.request("PUT", "/models/merged/weights", content=weights).is_success
+
+    np.testing.assert_array_equal(output(server.predict("merged", X.tolist())), before)
 
 
 def test_a_finished_job_publishes_a_version_that_can_be_rolled_back(server):

@@ -1,18 +1,21 @@
 """Record a finished request: its metrics, a log line and a trace span."""
 
 import logging
+import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from shapeserve.api.core.request_context import RequestContext
 from shapeserve.api.core.tracing import Tracing
+from shapeserve.errors import Overloaded
 from shapeserve.serving.config.settings import Settings
 from shapeserve.serving.metrics.shared import Metrics
 
 log = logging.getLogger("shapeserve.requests")
 
-_FAILURES_A_SECOND = 20  # logging every refusal would deepen an overload
+_READS = ("GET", "HEAD", "OPTIONS")
+_FAILURES_A_SECOND, _REFUSALS_A_SECOND = 20, 4  # logging every one would deepen an overload
 
 
 class AccessLog:
@@ -22,6 +25,7 @@ class AccessLog:
         self._tracing = Tracing() if settings.otel else None
         self._only_counts = not (settings.access_log or settings.otel)
         self._second = self._logged = 0
+        self.refused_at = -math.inf  # by `monotonic`
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -38,17 +42,20 @@ class AccessLog:
             meter.answered(request.outcome, seconds)
             if request.outcome == "ok" and self._only_counts:
                 return
-        is_change = not request.is_inference and request.target.method not in ("GET", "HEAD")
-        if self._log_all or (is_change if request.outcome == "ok" else self._may_log_failure()):
+        if is_refusal := request.outcome == Overloaded.code:
+            self.refused_at = time.monotonic()
+        is_change = not request.is_inference and request.target.method not in _READS
+        most = _REFUSALS_A_SECOND if is_refusal else _FAILURES_A_SECOND
+        if self._log_all or (is_change if request.outcome == "ok" else self._may_log_failure(most)):
             self._log(request, seconds)
         if self._tracing is not None:
             self._tracing.record(request, seconds)
 
-    def _may_log_failure(self) -> bool:
+    def _may_log_failure(self, most: int) -> bool:
         if (second := int(time.monotonic())) != self._second:
             self._second, self._logged = second, 0
-        self._logged += 1
-        return self._logged <= _FAILURES_A_SECOND
+        self._logged += (may_log := self._logged < most)
+        return may_log
 
     def _log(self, request: RequestContext, seconds: float) -> None:
         # The code and not the message, which may quote a tensor's value.

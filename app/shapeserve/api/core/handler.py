@@ -6,21 +6,29 @@ coroutines outside any task, so they must not use `asyncio.timeout` or `current_
 
 import asyncio
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple, Protocol
 
-import numpy as np
-
 from shapeserve.api.core.cpu_budget import CpuBudget
 from shapeserve.api.core.replies import Reply
 from shapeserve.api.core.request_context import SMALL_BYTES, RequestContext
+from shapeserve.errors import InvalidRequest, Overloaded, ShapeserveError, quote
 from shapeserve.serving.lifecycle.manager import ModelManager
+from shapeserve.serving.metrics.meter import Stage
+from shapeserve.serving.rollouts.shadows import Answered, Shadows
 from shapeserve.serving.servable import Servable
+from shapeserve.tensors.dtypes import STRING
 from shapeserve.tensors.signature import Tensors
+from shapeserve.tensors.sizes import size_of
 from shapeserve.wire import Body
 from shapeserve.wire.binary import HEADER_LENGTH
 from shapeserve.wire.compression import GZIP_MAGIC, expand
+from shapeserve.wire.json_text import parsing_cost
+
+_TINY_BYTES = 4 << 10  # quick to decode, whatever it holds
+_TEXT_COST = 16
 
 
 class Processor(Protocol):
@@ -29,6 +37,14 @@ class Processor(Protocol):
     async def preprocess(self, decoded: Any) -> Tensors: ...
 
     async def postprocess(self, results: Tensors) -> Any: ...
+
+
+class OwnTemplate(Protocol):
+    """Lets the fast path decode and answer later requests that are like one call's."""
+
+    def read(self, body: Body) -> Tensors | None: ...
+
+    def write(self, results: Tensors) -> bytes | None: ...
 
 
 class Call(ABC):
@@ -49,8 +65,43 @@ class Call(ABC):
         self.model, self.version = model, version
         self._request, self._limits = request, request.admission.limits
 
+    @classmethod
+    def for_body(cls, request: RequestContext, body: Body) -> type["Call"]:
+        """The class that reads this body, at a route that takes several kinds."""
+        return cls
+
+    @staticmethod
+    def error_document(error: ShapeserveError) -> dict[str, Any]:
+        return error.to_json()
+
+    def choose(self, models: Iterable[str | None], versions: Iterable[str | int | None]) -> None:
+        """Take the model and the version that the query or the body names."""
+        self.model = _only("model", [self.model, *models])
+        self.version = _only("version", [self.version, *versions]) or None
+
+    async def choose_model(self, manager: ModelManager) -> str | None:
+        """The id to look up. Called only if `model` is not one."""
+        return self.model
+
+    def target(self, servable: Servable) -> Servable:
+        """What runs this call, under that model's lease."""
+        return servable
+
     def processor(self, servable: Servable) -> Processor | None:
         return None
+
+    def for_shadow(self, feeds: Tensors, results: Tensors) -> Answered:
+        """It outlives the request, so it must not refer to this call."""
+        return Answered(feeds, results)
+
+    def template(self, body: Body, servable: Servable) -> OwnTemplate | None:
+        """For a call that is not repeatable as tensors are. Asked after `decode`."""
+        return None
+
+    def decoding_cost(self, servable: Servable, size: int) -> int:
+        """The bytes of numbers that would take as long to decode as this body's `size`."""
+        is_text = any(spec.dtype is STRING for spec in servable.signature.main_inputs)
+        return size * _TEXT_COST if is_text else size
 
     @abstractmethod
     def decode(self, servable: Servable) -> Any:
@@ -81,8 +132,9 @@ class Prepared(NamedTuple):
 
 
 class Handler:
-    def __init__(self, manager: ModelManager) -> None:
-        self._manager, self.budget = manager, CpuBudget()
+    def __init__(self, manager: ModelManager, shadows: Shadows) -> None:
+        self._manager, self._shadows, self.budget = manager, shadows, CpuBudget()
+        self._meter = manager.loader.metrics.meter
         self._limits = manager.settings.limits
         self._timeout_seconds = manager.settings.timeout_seconds
 
@@ -94,11 +146,20 @@ class Handler:
         request.is_inference, request.route = True, route.template
         request.require_user()
         request.admission.require_room()
-        if route.model is not None and (entry := self._manager.entries.get(route.model)):
+        entries = self._manager.entries
+        if route.model is not None and (entry := entries.get(route.model)):
             request.model = route.model
-            if entry.served is not None and route.version is None:
+            if entry.served is not None and route.version is None and not entry.plan.on_trial:
                 request.version = entry.served.version
                 entry.served.check_room(int(route.call.may_state_priority), None)
+        elif route.model is None and len(entries) == 1:  # then the body can name no other
+            [entry] = entries.values()
+            if (served := entry.served) is not None and not entry.plan.on_trial:
+                try:
+                    served.check_room(int(route.call.may_state_priority), None)
+                except Overloaded:
+                    request.model, request.version = served.id, served.version
+                    raise
 
     async def prepare(self, request: RequestContext, route: Route) -> Prepared:
         """Admit, read, preprocess and check."""
@@ -107,21 +168,33 @@ class Handler:
         body = await request.read_body()
         request.set_deadline(self._timeout_seconds)
         body = await decompressed(request, body, sniffs_gzip=route.call.sniffs_gzip)
-        read = partial(route.call, request, body, route.model, route.version)
-        call = await self.budget.run("read", len(body), read)
+        read = partial(
+            route.call.for_body(request, body), request, body, route.model, route.version
+        )
+        cost = len(body) if HEADER_LENGTH in request.headers else parsing_cost(body)
+        started = perf_counter()
+        call = await self.budget.run("read", cost, read)
+        reading = perf_counter() - started
+        if call.model not in self._manager.entries:
+            call.model = await call.choose_model(self._manager)
         if call.model is not None and call.model in self._manager.entries:
             request.model = call.model
         request.priority = call.priority
         if stated := [*filter(None, (call.timeout_seconds, request.stated_timeout()))]:
             request.set_deadline(seconds := min(*stated, self._timeout_seconds))
             request.stated_deadline = perf_counter() + seconds
-        servable = request.use(await self._manager.acquire(call.model, call.version))
+        servable = request.use(await self._manager.acquire(call.model, call.version, request))
+        servable = call.target(servable)
         servable.check_room(request.priority, request.stated_deadline)
         processor = call.processor(servable)
-        feeds = await self.budget.run("decode", len(body), partial(call.decode, servable))
+        cost = call.decoding_cost(servable, cost) if cost > _TINY_BYTES else cost
+        meter, started = self._meter(request.model, request.version), perf_counter()
+        feeds = await self.budget.run("decode", cost, partial(call.decode, servable))
+        started = meter.passed(Stage.DECODE, started - reading)
 
         if processor is not None:
             feeds = await processor.preprocess(feeds)
+            meter.passed(Stage.PREPROCESS, started)
 
         outputs = servable.signature.select_outputs(call.outputs)
         servable.signature.check(feeds)
@@ -131,8 +204,19 @@ class Handler:
 
     async def run(self, request: RequestContext, prepared: Prepared) -> Reply:
         call, servable, feeds, outputs, processor = prepared
+        started = perf_counter()
         results = await request.run(servable, feeds, outputs)
+        self.offer_to_shadow(call, servable, feeds, results, started)
         return await self.respond(request, call, servable, results, processor)
+
+    def offer_to_shadow(
+        self, call: Call, servable: Servable, feeds: Tensors, results: Tensors, started: float
+    ) -> None:
+        entry = self._manager.entries.get(servable.id)
+        report = entry.plan.traffic.report if entry and call.version is None else None
+        if report and self._shadows.has_room(report):
+            seconds = perf_counter() - started
+            self._shadows.offer(servable.id, report, call.for_shadow(feeds, results), seconds)
 
     async def respond(
         self,
@@ -147,15 +231,26 @@ class Handler:
             self._check_sizes(servable, results)
         if size > SMALL_BYTES:
             request.hold_instead(size)
+        meter, started = self._meter(request.model, request.version), perf_counter()
         if processor is not None:
             results = await processor.postprocess(results)
-        return await self.budget.run("encode", size, partial(call.encode, servable, results))
+            started = meter.passed(Stage.POSTPROCESS, started)
+        reply = await self.budget.run("encode", size, partial(call.encode, servable, results))
+        meter.passed(Stage.ENCODE, started)
+        return reply.in_pieces_if_long()
 
     def _check_sizes(self, servable: Servable, results: Tensors) -> None:
         for name, result in results.items():
             dtype = servable.signature.outputs[name].dtype
             elements = size_of({name: result}) // dtype.numpy.itemsize
             self._limits.check_tensor(name, getattr(result, "shape", [elements]), dtype)
+
+
+def _only(what: str, named: list[Any]) -> str | None:
+    names = [*{str(name): None for name in named if name is not None}]
+    if len(names) > 1:
+        raise InvalidRequest(f"the request names two {what}s: {quote(names[0])}, {quote(names[1])}")
+    return names[0] if names else None
 
 
 async def decompressed(request: RequestContext, body: Body, *, sniffs_gzip: bool = True) -> Body:
@@ -168,13 +263,3 @@ async def decompressed(request: RequestContext, body: Body, *, sniffs_gzip: bool
     body = await asyncio.to_thread(expand, bytes(body), encoding, request.admission.limits)
     request.hold(len(body))
     return body
-
-
-def size_of(values: Tensors) -> int:
-    size = 0
-    for value in values.values():
-        if isinstance(value, np.ndarray):
-            size += value.nbytes
-        elif isinstance(value, list):
-            size += sum(getattr(item, "nbytes", 0) for item in value)
-    return size

@@ -1,12 +1,13 @@
 """A reply as a protocol encodes it, ready for a transport to send."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from shapeserve.errors import ShapeserveError
 from shapeserve.wire.json_reply import dump_lazily, dumps
 
 Headers = tuple[tuple[bytes, bytes], ...]
+DescribeError = Callable[[ShapeserveError], dict[str, Any]]
 
 PIECE_BYTES = 1 << 20
 MAX_WHOLE_BYTES = 8 << 20  # a longer body is written in pieces
@@ -35,12 +36,17 @@ class Reply(NamedTuple):
     headers: Headers = ()
     status: int = 200
 
+    def in_pieces_if_long(self) -> "Reply":
+        if isinstance(self.body, bytes) and len(self.body) > MAX_WHOLE_BYTES:
+            return self._replace(body=LongBody.of(self.body))
+        return self
+
 
 def json_reply(document: Any) -> Reply:
     text = dump_lazily(document)
     return Reply(text if isinstance(text, bytes) else LongBody(text), JSON_HEADERS)
 
 
-def error_reply(error: ShapeserveError) -> Reply:
+def error_reply(error: ShapeserveError, describe: DescribeError = ShapeserveError.to_json) -> Reply:
     headers = JSON_HEADERS + _ERROR_HEADERS.get(error.status, ())
-    return Reply(dumps(error.to_json()), headers, error.status)
+    return Reply(dumps(describe(error)), headers, error.status)

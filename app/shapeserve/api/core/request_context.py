@@ -3,13 +3,16 @@
 import itertools
 import logging
 import os
+import random
 import re
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
+from functools import cached_property
 from typing import NamedTuple
 
 from shapeserve.api.auth import Auth, Peer
+from shapeserve.api.core.replies import Headers
 from shapeserve.errors import Overloaded, ShapeserveError, TooLarge
 from shapeserve.serving.config.settings import Settings
 from shapeserve.serving.servable import Lease, Servable
@@ -128,11 +131,25 @@ class RequestContext(ABC):
         self.model, self.version = servable.id, servable.version
         return servable
 
+    @cached_property
+    def routing_key(self) -> bytes:
+        """A request may be routed twice, as when it has no template, and must go the same way."""
+        return self.headers.get(b"x-routing-key") or random.randbytes(8)
+
+    @property
+    def version_header(self) -> Headers:
+        return () if self.lease is None else ((b"x-model-version", self.version.encode()),)
+
     def hold(self, size: int) -> None:
         """Count bytes against the worker's budget until this request ends."""
         self._check_room(size)
         self._held_bytes += size
         self.admission.held_bytes += size
+
+    def let_go(self, size: int) -> None:
+        """Stop counting some of what `hold` has."""
+        self._held_bytes -= size
+        self.admission.held_bytes -= size
 
     def hold_instead(self, size: int) -> None:
         """Count the results in place of the body and the inputs, until the reply is sent."""

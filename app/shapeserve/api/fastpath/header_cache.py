@@ -20,7 +20,7 @@ from shapeserve.wire.binary import HEADER_LENGTH
 END_OF_HEAD = b"\r\n\r\n"
 MAX_HEAD_BYTES = 8 << 10
 
-_UNUSUAL = frozenset((b"transfer-encoding", b"content-encoding", b"expect", b"upgrade"))
+_UNUSUAL = frozenset((b"transfer-encoding", b"content-encoding", b"expect", b"upgrade", b"origin"))
 # How the names start of the headers that a template depends on.
 _MEANINGFUL = (b"accept", b"authorization", b"content-type", HEADER_LENGTH, *TIMEOUT_HEADERS)
 _ALIGNMENT = 16

@@ -9,7 +9,7 @@ import math
 import types
 from collections.abc import Callable, Coroutine, Generator
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from time import perf_counter
 from typing import Any, ClassVar
 
@@ -17,14 +17,7 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE
 
 from shapeserve.api.auth import Peer
 from shapeserve.api.core.long_replies import write_pieces
-from shapeserve.api.core.replies import (
-    JSON_HEADERS,
-    MAX_WHOLE_BYTES,
-    Headers,
-    LongBody,
-    Reply,
-    error_reply,
-)
+from shapeserve.api.core.replies import JSON_HEADERS, Headers, LongBody, Reply, error_reply
 from shapeserve.api.core.request_context import SMALL_BYTES, Admission, ClientGone, RequestContext
 from shapeserve.api.core.task_request import deadline_exceeded
 from shapeserve.api.fastpath.body_buffer import BodyBuffer
@@ -38,10 +31,15 @@ from shapeserve.tensors.signature import Tensors
 from shapeserve.wire import Body
 
 _JSON_OK = STATUS_LINE[200] + header_lines(JSON_HEADERS)
-_HEAD = b"%b%b%bcontent-length: %d\r\nx-request-id: %b\r\n\r\n%b"
+_HEAD = b"%b%b%b%bcontent-length: %d\r\nx-request-id: %b\r\n\r\n%b"
 _CHUNKED = b"transfer-encoding", b"chunked"
 _WORTH_NOT_COPYING_BYTES = 32 << 10
 _LULL_SECONDS = 0.005
+
+
+@lru_cache(maxsize=1024)
+def _version_line(version: str) -> bytes:
+    return b"x-model-version: %b\r\n" % version.encode()
 
 
 class _Request(RequestContext):
@@ -102,7 +100,8 @@ class FastPath(Connection):
         self._buffer: BodyBuffer | None = None  # its body, until that is whole
         self._steps: Coroutine[Any, Any, Reply] | None = None
         self._cancel: Callable[[], object] | None = None  # ends what the request waits for
-        self._shortcut: tuple[Template, Servable] | None = None  # while its run is awaited
+        # While its run is awaited. It has the feeds if a shadow needs them.
+        self._shortcut: tuple[Template, Servable, Tensors | None] | None = None
         self._is_alone = False
         self._alarm: asyncio.TimerHandle | None = None
         self._alarm_at = 0.0
@@ -187,9 +186,10 @@ class FastPath(Connection):
 
     def _start(self, request: _Request, body: Body) -> None:
         self._is_alone = self._traffic.is_alone(self, request.started)
-        if matched := self._templates.match(request.head, body):
-            template, request.lease, servable, feeds = matched
-            self._shortcut = template, servable
+        if matched := self._templates.match(request.head, body, request):
+            template, servable, feeds, has_shadow = matched
+            request.lease = servable.acquire()
+            self._shortcut = template, servable, feeds if has_shadow else None
             request.model, request.version = servable.id, servable.version
             request.seconds, request.due = template.seconds, perf_counter() + template.seconds
             if template.has_terms:
@@ -210,10 +210,13 @@ class FastPath(Connection):
     def _end_shortcut(self, outcome: Outcome) -> None:
         if (request := self._request) is None or self._shortcut is None:
             return
-        template, servable = self._shortcut
+        template, servable, feeds = self._shortcut
         if isinstance(outcome, Exception):
             self._reply(request, *error_reply(request.fail(outcome)))
-        elif template.reply and (body := template.reply.write(outcome)):
+            return
+        if feeds is not None:
+            self._handler.offer_to_shadow(template.call, servable, feeds, outcome, request.started)
+        if template.reply and (body := template.reply.write(outcome)):
             self._reply(request, body, JSON_HEADERS, 200)
         else:
             self._steps = self._respond(request, template, servable, outcome)
@@ -238,7 +241,9 @@ class FastPath(Connection):
         except StopIteration as stop:
             self._reply(request, *stop.value)
         except Exception as error:
-            self._reply(request, *error_reply(request.fail(error)))
+            self._reply(
+                request, *error_reply(request.fail(error), request.head.route.call.error_document)
+            )
         else:
             if type(awaited) is tuple:
                 servable, feeds, outputs = awaited
@@ -277,14 +282,15 @@ class FastPath(Connection):
         if self._steps is not None:
             with suppress(asyncio.CancelledError):
                 self._steps.throw(asyncio.CancelledError())
-        self._reply(request, *error_reply(request.fail(error)))
+        self._reply(
+            request, *error_reply(request.fail(error), request.head.route.call.error_document)
+        )
 
     def _reply(
         self, request: _Request, body: bytes | LongBody, headers: Headers, status: int
     ) -> None:
-        if not isinstance(body, bytes) or len(body) > MAX_WHOLE_BYTES:
-            long = LongBody.of(body) if isinstance(body, bytes) else body
-            self._steps, self._shortcut = self._write_long(request, long, headers), None
+        if not isinstance(body, bytes):
+            self._steps, self._shortcut = self._write_long(request, body, headers), None
             self._resume(None)
             return
         self._request = self._buffer = self._steps = self._shortcut = self._cancel = None
@@ -297,12 +303,13 @@ class FastPath(Connection):
             is_usual = headers is JSON_HEADERS and status == 200
             lines = _JSON_OK if is_usual else STATUS_LINE[status] + header_lines(headers)
             closing = b"" if request.keep_alive else b"connection: close\r\n"
+            version = b"" if request.lease is None else _version_line(request.version)
             if (size := len(body)) < _WORTH_NOT_COPYING_BYTES:
                 transport.write(
-                    _HEAD % (lines, self._default_lines, closing, size, request.id, body)
+                    _HEAD % (lines, self._default_lines, version, closing, size, request.id, body)
                 )
             else:
-                head = _HEAD % (lines, self._default_lines, closing, size, request.id, b"")
+                head = _HEAD % (lines, self._default_lines, version, closing, size, request.id, b"")
                 transport.writelines((head, body))
             if closing:
                 transport.close()
@@ -324,6 +331,7 @@ class FastPath(Connection):
             *self.server_state.default_headers,
             _CHUNKED if body.size is None else (b"content-length", b"%d" % body.size),
             (b"x-request-id", request.id),
+            *request.version_header,
             *(() if request.keep_alive else ((b"connection", b"close"),)),
         )
         if not self.transport.is_closing():

@@ -7,12 +7,14 @@ from starlette.types import Message, Receive, Scope, Send
 from shapeserve.api.auth import Peer
 from shapeserve.api.core.cpu_budget import CpuBudget
 from shapeserve.api.core.long_replies import write_pieces
-from shapeserve.api.core.replies import MAX_WHOLE_BYTES, LongBody, Reply
+from shapeserve.api.core.replies import Headers, LongBody, Reply
 from shapeserve.api.core.request_context import Admission, ClientGone, Target
 from shapeserve.api.core.task_request import TaskRequest
 
 
 class AsgiRequest(TaskRequest):
+    cors: Headers = ()
+
     def __init__(self, admission: Admission, scope: Scope, receive: Receive) -> None:
         headers = dict(scope["headers"])
         (address, _), (server, _) = scope.get("client") or ("", 0), scope.get("server") or ("", 0)
@@ -25,8 +27,6 @@ class AsgiRequest(TaskRequest):
     async def send(self, send: Send, reply: Reply, budget: CpuBudget) -> None:
         if not isinstance(body := reply.body, bytes):
             await self._send_long(send, reply, body, budget)
-        elif len(body) > MAX_WHOLE_BYTES:
-            await self._send_long(send, reply, LongBody.of(body), budget)
         else:
             await self._start(send, reply, len(body))
             await send({"type": "http.response.body", "body": body})
@@ -57,7 +57,8 @@ class AsgiRequest(TaskRequest):
     async def send_tagged(self, send: Send, message: Message) -> None:
         if message["type"] == "http.response.start":
             self.status = message["status"]
-            message["headers"] = [*message["headers"], (b"x-request-id", self.id)]
+            message["headers"] = [*message["headers"], (b"x-request-id", self.id), *self.cors]
+            message["headers"] += self.version_header
         await send(message)
 
     async def _next_chunk(self) -> tuple[bytes, bool]:

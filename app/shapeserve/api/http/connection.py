@@ -236,10 +236,12 @@ class Connection(HttpToolsProtocol):
         self._running = None if cycle is _REFUSAL else cycle
         if cycle is _REFUSAL:
             self._send_refusal()
-        elif cycle.waiting_for_100_continue:
-            super()._start_asgi_task(cycle, partial(_closing_if_unasked, cycle, app))
-        else:
-            super()._start_asgi_task(cycle, app)
+            return
+        if cycle.scope["method"] == "POST":
+            cycle.transport = _HeadWithBody(cycle.transport)  # type: ignore[assignment]
+        if cycle.waiting_for_100_continue:
+            app = partial(_closing_if_unasked, cycle, app)
+        super()._start_asgi_task(cycle, app)
 
     def _refuse(self, error: ShapeserveError) -> None:
         """End the connection, once the requests before this one are answered."""
@@ -319,6 +321,29 @@ class _Flow(FlowControl):
     def resume_reading(self) -> None:
         if not self._pipeline:
             super().resume_reading()
+
+
+class _HeadWithBody:
+    """Writes a reply's head with its body, since a write costs more than a whole refusal.
+
+    The head of a reply of unknown length goes at once, for its body may be slow to come.
+    """
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport, self._head, self._has_begun = transport, b"", False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
+
+    def write(self, data: bytes) -> None:
+        if self._head:
+            self._transport.writelines((self._head, data))
+            self._head = b""
+        elif self._has_begun or b"\r\ncontent-length: " not in data:
+            self._transport.write(data)
+        else:
+            self._head = data
+        self._has_begun = True
 
 
 async def _closing_if_unasked(

@@ -12,8 +12,9 @@ from shapeserve.api.core.envelopes import Envelope, read_envelope
 from shapeserve.api.core.handler import decompressed
 from shapeserve.api.core.replies import LongBody, Reply
 from shapeserve.api.http.asgi_request import AsgiRequest
-from shapeserve.api.native.schemas import ModelInfo
 from shapeserve.api.services import Services
+from shapeserve.errors import InvalidRequest, quote, suggest
+from shapeserve.serving.lifecycle.admin import Admin
 from shapeserve.wire.json_text import parse_generally
 
 REQUEST_KEY = "shapeserve.request"
@@ -45,8 +46,30 @@ async def _require_admin(request: Current) -> None:
     request.require_admin()
 
 
+async def _refuse_unknown_parameters(routed: Request) -> None:
+    """A misspelt `stage` must not put a version before every caller."""
+    known = [field.alias for field in routed.scope["route"].dependant.query_params]
+    for key in routed.query_params:
+        if key not in known:
+            hint = suggest(key, known, "parameters") if known else "this route takes none"
+            raise InvalidRequest(f"unknown query parameter {quote(key)}", hint=hint)
+        if len(routed.query_params.getlist(key)) > 1:
+            raise InvalidRequest(f"the query parameter {key!r} is given twice")
+
+
+async def _changer(server: Server, routed: Request) -> Admin:
+    etags = ",".join(given := routed.headers.getlist("if-match")).split(",")
+    # A proxy that compresses replies marks their ETags as weak.
+    return server.admin.expecting(
+        [etag.strip().removeprefix("W/") for etag in etags] if given else None
+    )
+
+
+Changer = Annotated[Admin, Depends(_changer)]
+
 USER = [DOCUMENTED_KEY, Depends(_require_user)]
-ADMIN = [DOCUMENTED_KEY, Depends(_require_admin)]
+ADMIN_ANY_QUERY = [DOCUMENTED_KEY, Depends(_require_admin)]
+ADMIN = [*ADMIN_ANY_QUERY, Depends(_refuse_unknown_parameters)]
 
 
 AS_USER: dict[str, Any] = {"dependencies": USER, "response_model_exclude_unset": True}
@@ -67,12 +90,6 @@ async def read_json(request: AsgiRequest, kind: type[Envelope]) -> Envelope:
     """No body at all is an empty object."""
     body, limits = await read_body(request), request.admission.limits
     return read_envelope(kind, await asyncio.to_thread(parse_generally, body or b"{}", limits))
-
-
-def changed(server: Services, id: str) -> ModelInfo:
-    info = ModelInfo.of(server.manager.entry(id))
-    info.persistent = server.manager.store.persistent
-    return info
 
 
 def respond(reply: Reply) -> Response:

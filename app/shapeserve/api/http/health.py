@@ -73,9 +73,11 @@ class _Collector:
 
     def collect(self) -> list[Metric]:
         states = {id: entry.state for id, entry in self._manager.entries.items()}
+        kept = {(id, str(n)) for id, e in self._manager.entries.items() for n in e.plan.versions}
         resident = self._manager.loader.residency.resident_bytes()
         return [
             *self._counts.families(states),
+            *self._counts.version_families(kept),
             GaugeMetricFamily("shapeserve_resident_bytes", "Bytes of models in memory.", resident),
         ]
 

@@ -10,6 +10,7 @@ from shapeserve.api.core.request_context import RequestContext
 from shapeserve.api.native.forms import read_pairs
 from shapeserve.api.native.hook_messages import HookReply, HookRequest
 from shapeserve.api.native.predict import NativeCall, outputs_reply
+from shapeserve.api.tables.bodies import TableFile
 from shapeserve.errors import DtypeMismatch, HookFailed, InvalidRequest, NotFound
 from shapeserve.serving.hooks import Hook, Hooks
 from shapeserve.serving.servable import Servable
@@ -63,7 +64,9 @@ class InvokeCall(Call):
             call = NativeCall(request, given.body, servable.id, None)
             if call.version not in (None, servable.version):
                 raise InvalidRequest("at /invoke, name the version in the query, as ?version=")
-            given.inputs, self.outputs = call.decode(servable), call.outputs
+            if isinstance(inputs := call.decode(servable), TableFile):
+                raise InvalidRequest("at /invoke, a table file needs a preprocess hook to read it")
+            given.inputs, self.outputs = inputs, call.outputs
         return given
 
     def encode(self, servable: Servable, results: Tensors | HookReply) -> Reply:
@@ -71,10 +74,8 @@ class InvokeCall(Call):
             body = results.body.encode() if isinstance(results.body, str) else results.body
             # A reply may repeat the caller's text, which a browser must not take for a page.
             content_type = (b"content-type", results.content_type.strip().encode())
-            reply = Reply(body, (content_type, (b"x-content-type-options", b"nosniff")))
-        else:
-            reply = outputs_reply(servable, results)
-        return Reply(reply.body, (*reply.headers, (b"x-model-version", servable.version.encode())))
+            return Reply(body, (content_type, (b"x-content-type-options", b"nosniff")))
+        return outputs_reply(servable, results)
 
 
 class _HookProcessor:

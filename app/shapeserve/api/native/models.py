@@ -1,21 +1,25 @@
 """Look at models, and change them."""
 
+import asyncio
+from contextlib import suppress
 from typing import Any
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Response
 
 from shapeserve.api.http.dependencies import (
     AS_ADMIN,
     AS_USER,
     FILE_BODY,
+    Changer,
     Current,
     Server,
-    changed,
 )
 from shapeserve.api.native.examples import example_inputs
 from shapeserve.api.native.schemas import Deleted, ModelInfo, ModelList
-from shapeserve.api.services import Services
 from shapeserve.errors import InvalidRequest
+from shapeserve.serving.lifecycle.admin import Admin
+from shapeserve.serving.rollouts import new_versions
+from shapeserve.serving.rollouts.new_versions import Terms
 
 router = APIRouter(prefix="/models", tags=["Models"])
 
@@ -32,9 +36,16 @@ async def list_models(server: Server) -> ModelList:
 
 
 @router.get("/{id}", **AS_USER)
-async def describe_model(id: str, server: Server) -> ModelInfo:
+async def describe_model(
+    id: str, server: Server, response: Response, version: str | None = None
+) -> ModelInfo:
+    """Its `ETag` is for the `If-Match` of a change."""
     await (entry := server.manager.entry(id)).read_summary()
-    return ModelInfo.of(entry)
+    named = None if version is None else await entry.version(version)
+    info, etag = ModelInfo.of(entry, named), entry.plan.etag
+    with suppress(OSError):
+        response.headers["etag"] = await asyncio.to_thread(etag)
+    return info
 
 
 @router.get("/{id}/example", **AS_USER)
@@ -44,50 +55,53 @@ async def example_request(id: str, server: Server, version: str | None = None) -
 
 
 @router.put("/{id}", openapi_extra=FILE_BODY, **AS_ADMIN)
-async def upload(id: str, server: Server, request: Current) -> ModelInfo:
-    """Store the body as the model's next version, and serve it."""
+async def upload(
+    id: str, admin: Changer, request: Current, stage: bool = False, force: bool = False
+) -> ModelInfo:
+    """Store a model file, or an archive of its folder, as the next version."""
     if request.header(b"content-encoding").lower() not in ("", "identity"):
         raise InvalidRequest("send the model file as it is, with no Content-Encoding")
-    await request.bounded(server.admin.upload(id, request.stream_upload()))
-    return changed(server, id)
+    chunks = request.stream_upload()
+    number = await request.bounded(new_versions.upload(admin, id, chunks, Terms(stage, force)))
+    return ModelInfo.after_change(admin.manager, id, staged=number if stage else None)
 
 
 @router.delete("/{id}", **AS_ADMIN)
-async def delete_model(id: str, server: Server) -> ModelInfo | Deleted:
+async def delete_model(id: str, admin: Changer) -> ModelInfo | Deleted:
     """Delete an uploaded model. One that came from the served folder is only unloaded."""
-    await server.admin.delete(id, None)
-    return _changed_or_deleted(server, id)
+    await admin.delete(id, None)
+    return _changed_or_deleted(admin, id)
 
 
 @router.delete("/{id}/versions/{version}", **AS_ADMIN)
-async def delete_version(id: str, version: str, server: Server) -> ModelInfo | Deleted:
-    """Deleting the newest version rolls back to the one before."""
-    await server.admin.delete(id, version)
-    return _changed_or_deleted(server, id)
+async def delete_version(id: str, version: str, admin: Changer) -> ModelInfo | Deleted:
+    """Deleting the default version rolls back to the one before."""
+    await admin.delete(id, version)
+    return _changed_or_deleted(admin, id)
 
 
 @router.delete("/{id}/set-aside", **AS_ADMIN)
-async def discard_set_aside(id: str, server: Server) -> ModelInfo | Deleted:
+async def discard_set_aside(id: str, admin: Changer) -> ModelInfo | Deleted:
     """Delete the changes that were stored for the model's earlier files."""
-    await server.admin.discard_set_aside(id)
-    return _changed_or_deleted(server, id)
+    await admin.discard_set_aside(id)
+    return _changed_or_deleted(admin, id)
 
 
 @router.post("/{id}/load", **AS_ADMIN)
-async def load(id: str, server: Server) -> ModelInfo:
+async def load(id: str, admin: Changer) -> ModelInfo:
     """Serve an unloaded model again, or retry a failed one."""
-    await server.admin.load(id)
-    return changed(server, id)
+    await admin.load(id)
+    return ModelInfo.after_change(admin.manager, id)
 
 
 @router.post("/{id}/unload", **AS_ADMIN)
-async def unload(id: str, server: Server) -> ModelInfo:
+async def unload(id: str, admin: Changer) -> ModelInfo:
     """Stop serving a model, and keep it."""
-    await server.admin.unload(id)
-    return changed(server, id)
+    await admin.unload(id)
+    return ModelInfo.after_change(admin.manager, id)
 
 
-def _changed_or_deleted(server: Services, id: str) -> ModelInfo | Deleted:
-    if id in server.manager.entries:
-        return changed(server, id)
-    return Deleted(id=id, state="deleted", persistent=server.manager.store.persistent)
+def _changed_or_deleted(admin: Admin, id: str) -> ModelInfo | Deleted:
+    if id in admin.manager.entries:
+        return ModelInfo.after_change(admin.manager, id)
+    return Deleted(id=id, state="deleted", persistent=admin.manager.store.persistent)

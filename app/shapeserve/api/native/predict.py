@@ -1,76 +1,118 @@
-"""`POST /predict`: JSON, `.npy` or `.npz` in; JSON or `.npz` out."""
+"""`POST /predict`: tensors as JSON, `.npy` or `.npz`, or a table."""
 
-from difflib import get_close_matches
 from typing import Any
-from urllib.parse import parse_qs
 
-from shapeserve.api.core.envelopes import read_envelope
-from shapeserve.api.core.handler import Call
+from shapeserve.api.core.cpu_budget import LARGE_BYTES
+from shapeserve.api.core.envelopes import read_envelope, read_query
+from shapeserve.api.core.handler import Call, OwnTemplate, Processor
 from shapeserve.api.core.replies import Reply, json_reply
 from shapeserve.api.core.request_context import RequestContext
 from shapeserve.api.native.schemas import PredictRequest
-from shapeserve.errors import InvalidRequest, quote
+from shapeserve.api.tables.bodies import (
+    CSV_KEYS,
+    TableFile,
+    TableRequest,
+    file_format,
+    has_table,
+    with_csv_hint,
+    with_records_hint,
+)
+from shapeserve.api.tables.rows import Rows, accepted_format, layout_of
+from shapeserve.errors import InvalidRequest
 from shapeserve.serving.servable import Servable
+from shapeserve.tasks.tables.feeds import all_rows
+from shapeserve.tasks.tables.records import are_columns, from_columns
+from shapeserve.tasks.tables.table import Table
 from shapeserve.tensors.signature import Tensors
 from shapeserve.wire import Body
 from shapeserve.wire.json_reply import encode_outputs
 from shapeserve.wire.json_tensors import decode_inputs
 from shapeserve.wire.json_text import parse_json
-from shapeserve.wire.numpy_files import NUMPY_MAGIC, decode_numpy, write_npz
+from shapeserve.wire.numpy_files import NUMPY_MAGIC, decode_numpy, expanded_size, write_npz
 
 NPZ = "application/x-npz"
-_QUERY_KEYS = ("model", "version", "outputs")
+QUERY_KEYS = ("model", "version", "outputs")
 
 
 class NativeCall(Call):
-    """Run a model. The body is JSON, `.npy` or `.npz`; `model` is optional if one is loaded."""
+    """Run a model. The body is tensors or a table; `model` is optional if one is loaded."""
 
     is_repeatable = True
+    _rows: Rows | None = None  # if a table comes or goes
 
     def __init__(
         self, request: RequestContext, body: Body, model: str | None, version: str | None
     ) -> None:
         super().__init__(request, body, model, version)
-        self._wants_npz = b"npz" in request.headers.get(b"accept", b"")
+        self._wants_npz = wants_npz(request)
         self._inputs: Any = body
-        if query := request.target.query:
-            given = parse_qs(query.decode("latin-1"))
-            for key in given.keys() - set(_QUERY_KEYS):
-                # Others may be meant for a proxy, but a misspelt version must not be ignored.
-                if close := get_close_matches(key[:20], _QUERY_KEYS, 1, cutoff=0.8):
-                    hint = f"did you mean {close[0]!r}?"
-                    raise InvalidRequest(f"unknown query parameter {quote(key)}", hint=hint)
-            for name in given.get("model", ()):
-                self._choose(name, None)
-            for number in given.get("version", ()):
-                self._choose(None, number)
-            self.outputs = given.get("outputs")
-        if not body.startswith(NUMPY_MAGIC):
-            envelope = read_envelope(PredictRequest, parse_json(body, self._limits))
-            self._choose(
-                envelope.model, None if envelope.version is None else str(envelope.version)
-            )
-            self._inputs, self.outputs = envelope.inputs, envelope.outputs or self.outputs
+        format = None if body.startswith(NUMPY_MAGIC) else file_format(request, body)
+        keys = (*QUERY_KEYS, *CSV_KEYS) if format else QUERY_KEYS
+        if query := read_query(request.target.query, keys):
+            self.choose(query.get("model", ()), query.get("version", ()))
+            self.outputs = query.get("outputs")
+        table: Table | TableFile | None = None
+        if format:
+            table, self._inputs = TableFile.of(format, request, body, query), None
+        elif not body.startswith(NUMPY_MAGIC):
+            table = self._read_json(body)
+        accepted = None if self._wants_npz else accepted_format(request.headers.get(b"accept", b""))
+        if table is not None or accepted:
+            self._rows, self.is_repeatable = Rows(request, table, accepted), False
 
-    def _choose(self, model: str | None, version: str | None) -> None:
-        for what, old, new in ("model", self.model, model), ("version", self.version, version):
-            if old is not None and new is not None and old != new:
-                raise InvalidRequest(f"the request names two {what}s: {quote(old)}, {quote(new)}")
-        self.model = self.model if model is None else model
-        self.version = self.version or version or None
+    def _read_json(self, body: Body) -> Table | None:
+        try:
+            document = parse_json(body, self._limits)
+        except InvalidRequest as error:
+            raise with_csv_hint(error, body) from error.__cause__
+        envelope: PredictRequest | TableRequest
+        if has_table(document):
+            envelope = read_envelope(TableRequest, document)
+            table, self._inputs = envelope.table(), None
+        else:
+            try:
+                envelope = read_envelope(PredictRequest, document)
+            except InvalidRequest as error:
+                raise with_records_hint(error, document) from None
+            table, self._inputs = None, envelope.inputs
+        self.choose([envelope.model], [envelope.version])
+        self.outputs = envelope.outputs or self.outputs
+        return table
 
-    def decode(self, servable: Servable) -> Tensors:
+    def processor(self, servable: Servable) -> Processor | None:
+        return self._rows.processor(servable) if self._rows else None
+
+    def template(self, body: Body, servable: Servable) -> OwnTemplate | None:
+        return self._rows.template(body, servable) if self._rows and not self._wants_npz else None
+
+    def decoding_cost(self, servable: Servable, size: int) -> int:
+        if isinstance(self._inputs, Body) and size <= LARGE_BYTES:
+            size = expanded_size(self._inputs)
+        return super().decoding_cost(servable, size)
+
+    def decode(self, servable: Servable) -> Tensors | TableFile:
+        if self._rows and self._rows.has_table:
+            return self._rows.decode(servable)
         inputs, self._inputs = self._inputs, None  # the parsed body is larger than its arrays
         if isinstance(inputs, Body):
             return decode_numpy(inputs, servable.signature, self._limits)
+        if are_columns(inputs, layout := layout_of(servable)):
+            self.is_repeatable = False
+            return all_rows([from_columns(inputs)], layout, self._limits).tensors
         return decode_inputs(inputs, servable.signature, self._limits)
 
     def encode(self, servable: Servable, results: Tensors) -> Reply:
-        if not self._wants_npz:
-            return outputs_reply(servable, results)
-        version = servable.version.encode()
-        headers = (b"content-type", NPZ.encode()), (b"x-model-version", version)
-        return Reply(write_npz(results), headers)
+        if self._rows and not self._wants_npz:
+            return self._rows.encode(servable, results)
+        return npz_reply(results) if self._wants_npz else outputs_reply(servable, results)
+
+
+def wants_npz(request: RequestContext) -> bool:
+    return b"npz" in request.headers.get(b"accept", b"")
+
+
+def npz_reply(results: Tensors) -> Reply:
+    return Reply(write_npz(results), ((b"content-type", NPZ.encode()),))
 
 
 def outputs_reply(servable: Servable, results: Tensors) -> Reply:

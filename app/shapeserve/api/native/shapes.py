@@ -7,9 +7,9 @@ from fastapi import APIRouter
 from shapeserve.api.http.dependencies import (
     AS_ADMIN,
     AS_USER,
+    Changer,
     Current,
     Server,
-    changed,
     json_body,
     read_json,
 )
@@ -34,19 +34,19 @@ _READ_ONLY_KEYS = ("kind", "optional", "labels")
 
 
 @router.post("/{id}/resize", openapi_extra=json_body(ResizeRequest, _EXAMPLE), **AS_ADMIN)
-async def resize(id: str, server: Server, request: Current, force: bool = False) -> ModelInfo:
+async def resize(id: str, admin: Changer, request: Current, force: bool = False) -> ModelInfo:
     """Pin a dim, give it a range, or reopen it with -1. A failure changes nothing."""
     envelope = await read_json(request, ResizeRequest)
     options = ResizeOptions(force or envelope.force, envelope.row_by_row)
-    await server.admin.resize(id, _specs(envelope), options)
-    return changed(server, id)
+    await admin.resize(id, _specs(envelope), options)
+    return ModelInfo.after_change(admin.manager, id)
 
 
 @router.delete("/{id}/resize", **AS_ADMIN)
-async def undo_resize(id: str, server: Server) -> ModelInfo:
+async def undo_resize(id: str, admin: Changer) -> ModelInfo:
     """Go back to the file's own signature."""
-    await server.admin.reset_shapes(id)
-    return changed(server, id)
+    await admin.reset_shapes(id)
+    return ModelInfo.after_change(admin.manager, id)
 
 
 @router.post("/{id}/shapes", openapi_extra=json_body(ShapesRequest, _EXAMPLE), **AS_USER)

@@ -10,9 +10,9 @@ from shapeserve.api.http.dependencies import (
     ADMIN,
     AS_ADMIN,
     FILE_BODY,
+    Changer,
     Current,
     Server,
-    changed,
     json_body,
     read_json,
 )
@@ -24,6 +24,8 @@ from shapeserve.formats.writing import to_bytes
 from shapeserve.graph.export import count_quantised
 from shapeserve.runtime.export import export_program, weights_of
 from shapeserve.serving.lifecycle.served_model import ServedModel
+from shapeserve.serving.rollouts import new_versions
+from shapeserve.serving.rollouts.new_versions import Terms
 from shapeserve.wire.numpy_files import write_npz
 from shapeserve.wire.weight_files import read_weights_file, write_safetensors
 
@@ -51,14 +53,17 @@ async def read_weights(
 
 
 @router.put("/{id}/weights", openapi_extra=FILE_BODY, **AS_ADMIN)
-async def update_weights(id: str, server: Server, request: Current) -> ModelInfo:
+async def update_weights(
+    id: str, admin: Changer, request: Current, stage: bool = False, force: bool = False
+) -> ModelInfo:
     """Replace the weights named in an `.npz` or safetensors body. Makes the next version."""
-    server.manager.entry(id)
-    settings = server.settings
+    admin.manager.entry(id)
+    settings = admin.manager.settings
     limits = replace(settings.limits, max_body_bytes=settings.max_upload_bytes)
     body = await request.bounded(_gather(request))
-    await server.admin.update_weights(id, await asyncio.to_thread(read_weights_file, body, limits))
-    return changed(server, id)
+    weights = await asyncio.to_thread(read_weights_file, body, limits)
+    number = await new_versions.update_weights(admin, id, weights, Terms(stage, force))
+    return ModelInfo.after_change(admin.manager, id, staged=number if stage else None)
 
 
 @router.post(

@@ -13,7 +13,12 @@ from shapeserve.tensors.signature import TensorSpec
 
 router = APIRouter(prefix="/v1/models", tags=["KServe v1 and TensorFlow Serving"])
 
-router.add_api_route("", model_names, dependencies=USER)
+
+@router.get("", dependencies=USER)
+async def list_models(server: Server) -> Document:
+    """`models` is for KServe's clients, and `data` for OpenAI's."""
+    ids = (await model_names(server))["models"]
+    return {"models": ids, "object": "list", "data": [*map(_for_openai, ids)]}
 
 
 @router.get("/{id}")
@@ -45,7 +50,12 @@ def _status(entry: ModelEntry, versions: list[str]) -> Document:
         for version in versions
         if version_state(entry, version) == "ready"
     ]
-    return {"name": entry.plan.id, "ready": True, "model_version_status": available}
+    status = {"name": entry.plan.id, "ready": True, "model_version_status": available}
+    return status | _for_openai(entry.plan.id)
+
+
+def _for_openai(id: str) -> Document:
+    return {"id": id, "object": "model", "created": 0, "owned_by": "shapeserve"}
 
 
 def _signature(served: ServedModel) -> Document:

@@ -7,12 +7,13 @@ import numpy as np
 from pydantic import BaseModel
 
 from shapeserve.api.core.envelopes import read_envelope
-from shapeserve.api.core.handler import Call, size_of
+from shapeserve.api.core.handler import Call
 from shapeserve.api.core.replies import Reply, json_reply
 from shapeserve.api.core.request_context import RequestContext
 from shapeserve.errors import InvalidRequest, InvalidValue, listing, quote
 from shapeserve.serving.servable import Servable
 from shapeserve.tensors.signature import Signature, Tensors, Value
+from shapeserve.tensors.sizes import size_of
 from shapeserve.wire import Body
 from shapeserve.wire.binary import decode_base64
 from shapeserve.wire.json_blocks import plain

@@ -4,13 +4,11 @@ import math
 
 import numpy as np
 
-from shapeserve.errors import InvalidRequest
+from shapeserve.errors import InvalidRequest, InvalidSettings
 from shapeserve.serving.servable import Servable
 from shapeserve.tensors.dtypes import STRING, Array, widen
 from shapeserve.tensors.signature import TensorSpec
 from shapeserve.wire.limits import Limits
-
-_WORDS_A_CLASS = 8  # about what its string takes
 
 
 def classify(scores: Array, count: int, name: str, servable: Servable, limits: Limits) -> Array:
@@ -21,11 +19,18 @@ def classify(scores: Array, count: int, name: str, servable: Servable, limits: L
     batch = scores.shape[:1] if _has_batch_axis(spec, servable) else ()
     classes = math.prod(scores.shape[len(batch) :])
     shape = (*batch, min(count, classes))
-    limits.check_tensor(name, (*shape, _WORDS_A_CLASS), STRING)
+    limits.check_tensor(name, shape, STRING)
     rows = widen(scores).reshape(math.prod(batch), classes)
     indexes = _highest_first(rows)[:, :count]
     values = np.take_along_axis(rows, indexes, 1)
     labels = servable.labels.get(name, ())
+    is_free = -1 in (spec.shape.sizes or (-1, -1))[len(batch) :]  # or the load has checked it
+    if labels and is_free and len(labels) not in (classes, *scores.shape[len(batch) :]):
+        raise InvalidSettings(
+            f"output {name!r} has {len(labels)} labels, but {classes} classes at these inputs",
+            hint="give one label for each class, in order and with no heading",
+            tensor=name,
+        )
     pattern = "{:f}:{}" if spec.dtype.kind == "float" else "{}:{}"
     texts = [
         pattern.format(value, index) + (f":{labels[index]}" if index < len(labels) else "")

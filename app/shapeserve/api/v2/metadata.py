@@ -61,7 +61,11 @@ def _tensors(specs: Iterable[TensorSpec]) -> list[Document]:
 
 def version_state(entry: ModelEntry, version: str | None) -> str:
     """An older or available version counts as ready, since it loads when a request names it."""
-    if entry.served is None or version != str(entry.plan.newest) or version == entry.served.version:
+    if (
+        entry.served is None
+        or version != str(entry.plan.default)
+        or version == entry.served.version
+    ):
         return "ready" if entry.is_serving else entry.state
     return "loading" if entry.failure is None else "failed"
 

@@ -5,7 +5,14 @@ from typing import Any
 from fastapi import APIRouter
 from google.protobuf.json_format import MessageToDict
 
-from shapeserve.api.http.dependencies import ADMIN, USER, Current, Server, json_body, read_json
+from shapeserve.api.http.dependencies import (
+    ADMIN_ANY_QUERY,
+    USER,
+    Current,
+    Server,
+    json_body,
+    read_json,
+)
 from shapeserve.api.v2 import metadata, repository, shared_memory
 from shapeserve.api.v2.envelopes import IndexRequest, LoadRequest, RegisterRequest
 from shapeserve.api.v2.metadata import Document
@@ -84,7 +91,9 @@ async def repository_index(server: Server, request: Current) -> list[Document]:
 
 
 @router.post(
-    "/repository/models/{id}/load", dependencies=ADMIN, openapi_extra=json_body(LoadRequest, {})
+    "/repository/models/{id}/load",
+    dependencies=ADMIN_ANY_QUERY,
+    openapi_extra=json_body(LoadRequest, {}),
 )
 async def repository_load(id: str, server: Server, request: Current) -> Document:
     """Serve a model of the folder, or the config and files that the body brings."""
@@ -93,25 +102,25 @@ async def repository_load(id: str, server: Server, request: Current) -> Document
     return {"name": id, "load": True}
 
 
-@router.post("/repository/models/{id}/unload", dependencies=ADMIN)
+@router.post("/repository/models/{id}/unload", dependencies=ADMIN_ANY_QUERY)
 async def repository_unload(id: str, server: Server) -> Document:
     await server.admin.unload(id)
     return {"name": id, "unload": True}
 
 
-@router.get("/systemsharedmemory/status", dependencies=ADMIN)
+@router.get("/systemsharedmemory/status", dependencies=ADMIN_ANY_QUERY)
 async def regions(server: Server) -> list[Document]:
     return shared_memory.status(server, None)
 
 
-@router.get("/systemsharedmemory/region/{name}/status", dependencies=ADMIN)
+@router.get("/systemsharedmemory/region/{name}/status", dependencies=ADMIN_ANY_QUERY)
 async def region(name: str, server: Server) -> list[Document]:
     return shared_memory.status(server, name)
 
 
 @router.post(
     "/systemsharedmemory/region/{name}/register",
-    dependencies=ADMIN,
+    dependencies=ADMIN_ANY_QUERY,
     openapi_extra=json_body(RegisterRequest),
 )
 async def register_region(name: str, server: Server, request: Current) -> Document:
@@ -121,13 +130,13 @@ async def register_region(name: str, server: Server, request: Current) -> Docume
     return {}
 
 
-@router.post("/systemsharedmemory/unregister", dependencies=ADMIN)
+@router.post("/systemsharedmemory/unregister", dependencies=ADMIN_ANY_QUERY)
 async def unregister_regions(server: Server) -> Document:
     shared_memory.unregister(server, None)
     return {}
 
 
-@router.post("/systemsharedmemory/region/{name}/unregister", dependencies=ADMIN)
+@router.post("/systemsharedmemory/region/{name}/unregister", dependencies=ADMIN_ANY_QUERY)
 async def unregister_region(name: str, server: Server) -> Document:
     shared_memory.unregister(server, name)
     return {}
@@ -136,7 +145,7 @@ async def unregister_region(name: str, server: Server) -> Document:
 @router.api_route(
     "/cudasharedmemory/{action:path}",
     methods=["GET", "POST"],
-    dependencies=ADMIN,
+    dependencies=ADMIN_ANY_QUERY,
     include_in_schema=False,
 )
 async def cuda_regions(action: str) -> list[Document]:

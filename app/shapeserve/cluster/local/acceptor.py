@@ -12,6 +12,7 @@ import select
 import socket
 import ssl
 import struct
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -19,6 +20,8 @@ from typing import Any
 _ABSENT = 1 << 30
 _QUEUED = struct.Struct("24xI")  # of Linux's tcp_info, for a listener
 _LOOK_AGAIN_SECONDS = 0.001
+# To wake for each connection costs more than to refuse it, so in an overload they may collect.
+_OVERLOADED_LOOK_SECONDS, _OVERLOAD_LASTS_SECONDS = 0.01, 0.05
 _PATIENCE_SECONDS = 0.06  # for a worker that has fewer connections, but is busy or hung
 _MAX_AT_ONCE = 128
 _SHARE_OF_DESCRIPTORS = 0.75  # the rest are for models, stored state and gRPC
@@ -27,9 +30,9 @@ _SHARE_OF_DESCRIPTORS = 0.75  # the rest are for models, stored state and gRPC
 class ConnectionCounts:
     """Each worker's open connections. Make it before forking."""
 
-    def __init__(self, workers: int) -> None:
-        self.counts = memoryview(mmap.mmap(-1, 4 * workers)).cast("i")
-        for slot in range(workers):
+    def __init__(self, slots: int) -> None:
+        self.counts = memoryview(mmap.mmap(-1, 4 * slots)).cast("i")
+        for slot in range(slots):
             self.leave(slot)
 
     def leave(self, slot: int) -> None:
@@ -54,8 +57,15 @@ class Connections(set[Any]):
 
 
 class Acceptor:
-    def __init__(self, listener: socket.socket, loads: ConnectionCounts, slot: int) -> None:
-        self.connections = Connections()
+    def __init__(
+        self,
+        listener: socket.socket,
+        loads: ConnectionCounts,
+        slot: int,
+        refused_at: Callable[[], float],
+    ) -> None:
+        """`refused_at` says when this worker last refused a request for overload."""
+        self.connections, self._refused_at = Connections(), refused_at
         self._listener, self._loads, self._slot = listener, loads, slot
         self._opening: set[asyncio.Task[None]] = set()
         self._timer: asyncio.TimerHandle | None = None
@@ -90,21 +100,28 @@ class Acceptor:
         self._loop.add_reader(self._listener.fileno(), self._on_knock)
 
     def _on_knock(self) -> None:
-        if not self._take_share():
+        if not self._take_share() or self._is_overloaded():
             self._loop.remove_reader(self._listener.fileno())
-            self._wait(self._loop.time() + _PATIENCE_SECONDS, 2)
+            self._wait()
 
-    def _wait(self, until: float, quota: int) -> None:
-        self._timer = self._loop.call_later(_LOOK_AGAIN_SECONDS, self._look_again, until, quota)
+    def _is_overloaded(self) -> bool:
+        return time.monotonic() - self._refused_at() < _OVERLOAD_LASTS_SECONDS
+
+    def _wait(self, until: float | None = None, quota: int = 2) -> None:
+        seconds = _OVERLOADED_LOOK_SECONDS if self._is_overloaded() else _LOOK_AGAIN_SECONDS
+        until = until or self._loop.time() + _PATIENCE_SECONDS
+        self._timer = self._loop.call_later(seconds, self._look_again, until, quota)
 
     def _look_again(self, until: float, quota: int) -> None:
         if self._loop.time() > until:  # more each turn, since a flood makes the turns long
             self._take(quota)
             quota = min(2 * quota, _MAX_AT_ONCE)
-        if self._take_share():
-            self._listen()
-        else:
+        if not self._take_share():
             self._wait(until, quota)
+        elif self._is_overloaded():
+            self._wait()
+        else:
+            self._listen()
 
     def _take_share(self) -> bool:
         """Accept this worker's share. False if connections are left waiting."""

@@ -40,11 +40,15 @@ class Monitor:
         self._status.join(self._slot)
         faulthandler.enable(self._dump_inlet)
 
+    @property
+    def is_leaving(self) -> bool:
+        return self._status.wants_replacing(self._slot)
+
     def kill_if_hung(self, worker: BaseProcess) -> None:
         settings, now, beats = self._settings, time.monotonic(), self._status.beats(self._slot)
         seconds = min(now - self._checked_at, _LONGEST_TICK_SECONDS)
         self._silent_seconds = self._silent_seconds + seconds if beats == self._beats else 0
-        self._leaving_seconds += seconds * self._status.wants_replacing(self._slot)
+        self._leaving_seconds += seconds * self.is_leaving
         self._beats, self._checked_at = beats, now
         grace = settings.load_timeout_seconds * self._status.is_loading(self._slot)
         if self._silent_seconds > settings.hang_timeout_seconds + grace:
@@ -56,11 +60,11 @@ class Monitor:
 
     def report_end(self, worker: BaseProcess) -> None:
         """Log why it ended, and count a crash against a model if that one is surely to blame."""
-        has_left = self._status.wants_replacing(self._slot) and worker.exitcode == 0
+        has_left = self.is_leaving and worker.exitcode == 0
         was_loading = self._status.is_loading(self._slot)
         activities, thread = self._status.clear(self._slot), self._faulting_thread()
         if has_left:
-            log.warning("worker %s has ended%s; replacing it", worker.pid, _during(activities))
+            log.warning("worker %s has ended%s, and is replaced", worker.pid, _during(activities))
             return
         # A fault in one of the engine's own threads names none of ours.
         suspects = [each for each in activities if thread in (None, each.thread)]

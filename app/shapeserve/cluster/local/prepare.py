@@ -42,7 +42,7 @@ def prepare_all(settings: Settings) -> Iterator[tuple[str, str | None]]:
         if isinstance(result, LoadFailure):
             done.append((plan.id, str(result.error)))
         elif result.copy_folder and (copy := cache.open(result.copy_folder)):
-            cache.accept(plan.id, plan.newest, copy, is_default=True)
+            cache.accept(plan.id, plan.default, copy, is_default=True)
             done.append((plan.id, None))
         else:
             done.append((plan.id, "the cache has no room for it (--cache-dir)"))
@@ -55,7 +55,7 @@ def prepare_all(settings: Settings) -> Iterator[tuple[str, str | None]]:
         elif plan.is_downloading:
             done.append((plan.id, "its download did not finish"))
         else:
-            loader.submit(plan.id, plan.versions[plan.newest], False, partial(finish, plan))
+            loader.submit(plan.id, plan.versions[plan.default], False, partial(finish, plan))
     try:
         loader.step([])
         for _ in wanted:

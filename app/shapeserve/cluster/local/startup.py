@@ -26,12 +26,12 @@ def start_up(settings: Settings) -> Started:
     found = source.scan(patient=False)
     plans = make_plans(found, store.read(), store, source.owner, settings.device).values()
     wanted = [plan for plan in plans if not plan.unloaded]
-    settings = sized(settings, [plan.versions[plan.newest] for plan in wanted])
+    settings = sized(settings, [plan.versions[plan.default] for plan in wanted])
     _ = settings.model_keys  # before forking, since a key file may be a pipe
     check_device_apart(settings.device, settings.load_timeout_seconds)
     tune_allocator()
     trial_loader = TrialLoader(settings, ModelCache(settings, source.owner))
     first = next((plan for plan in wanted if not (plan.error or plan.is_downloading)), None)
     if first and settings.load == "auto":
-        trial_loader.start_ahead(first.id, first.versions[first.newest])
+        trial_loader.start_ahead(first.id, first.versions[first.default])
     return Started(settings, source, store, trial_loader)

@@ -42,12 +42,15 @@ class Supervisor:
         self._port = self._listener.getsockname()[1]
         grpc_port = settings.grpc_port
         self._grpc = None if grpc_port is None else GrpcPort(settings, grpc_port)
-        self._connections = ConnectionCounts(workers)
-        self._monitors = [Monitor(self._services, slot) for slot in range(workers)]
+        slots = self._services.group.slots
+        self._connections = ConnectionCounts(slots)
+        self._monitors = [Monitor(self._services, slot) for slot in range(slots)]
+        self._spare = workers  # a slot that is empty, or whose worker has a replacement already
+        self._alarm, self._alarm_inlet = socket.socketpair()  # rung by a worker that must leave
         self._on_settled = on_settled
         self._workers: dict[int, BaseProcess] = {}
         self._start_at = dict.fromkeys(range(workers), 0.0)
-        self._backoff = dict.fromkeys(range(workers), 0.0)
+        self._backoff = dict.fromkeys(range(slots), 0.0)
         self._stop_at: float | None = None
 
     @property
@@ -70,7 +73,7 @@ class Supervisor:
         )
         _allow_many_connections()
         signals, wakeup = socket.socketpair()
-        with signals, wakeup, self._listener:
+        with signals, wakeup, self._listener, self._alarm, self._alarm_inlet:
             wakeup.setblocking(False)
             signal.set_wakeup_fd(wakeup.fileno())
             for number in STOP_SIGNALS:
@@ -91,25 +94,41 @@ class Supervisor:
                 self._monitors[slot].restart()
                 self._workers[slot] = fork(partial(self._work, slot))
         sentinels = [worker.sentinel for worker in self._workers.values()]
-        waitables: list[Any] = [signals, *sentinels, *self._trial_loader.waitables()]
+        waitables: list[Any] = [signals, self._alarm, *sentinels, *self._trial_loader.waitables()]
         is_idle = self._stop_at is None and not self._start_at
         ready = wait(waitables, _IDLE_TICK_SECONDS if is_idle else _TICK_SECONDS)
         if signals in ready:
             self._drain(is_interrupt=signal.SIGINT in signals.recv(64))
+        if self._alarm in ready:
+            self._alarm.recv(64)
         for slot, worker in list(self._workers.items()):
             if worker.sentinel in ready:
                 self._reap(slot)
             else:
                 self._monitors[slot].kill_if_hung(worker)
+        self._replace_early()
         self._trial_loader.step(ready)
+
+    def _replace_early(self) -> None:
+        """A worker that must leave takes no new connections, and may take long over its last."""
+        leaving = next((slot for slot in self._workers if self._monitors[slot].is_leaving), None)
+        if leaving is None or self._spare in self._workers or self._stop_at is not None:
+            return
+        group = self._services.group
+        group.make_spare(leaving)
+        if group.leader == leaving:
+            group.leader = self._spare
+        self._start_at[self._spare], self._spare = 0.0, leaving
 
     def _work(self, slot: int) -> None:
         group = self._services.group
         group.slot = slot
         self._services.metrics.claim(slot)
         self._monitors[slot].join()
+        self._services.watchdog.on_fault = partial(self._alarm_inlet.send, b"!")
         on_settled = self._announce if group.is_leader and not group.is_replacement else None
-        acceptor = Acceptor(self._listener, self._connections, slot)
+        access_log = self._services.access_log
+        acceptor = Acceptor(self._listener, self._connections, slot, lambda: access_log.refused_at)
         run_worker(self._config, acceptor, self._grpc, self._services, on_settled)
 
     def _announce(self, manager: ModelManager) -> None:
@@ -125,11 +144,12 @@ class Supervisor:
         had_served = self._services.group.worker_died(slot)
         if self._stop_at is None:
             self._services.metrics.worker_died(slot)
+            self._monitors[slot].report_end(worker)
+        if self._stop_at is None and slot != self._spare:
             # Only a worker that dies before it serves is likely to do so again at once.
             doubled = min(2 * self._backoff[slot] or _TICK_SECONDS, _MAX_BACKOFF_SECONDS)
             self._backoff[slot] = 0 if had_served else doubled
             self._start_at[slot] = time.monotonic() + self._backoff[slot]
-            self._monitors[slot].report_end(worker)
         worker.close()
 
     def _drain(self, *, is_interrupt: bool) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper, shape_inference
 
+from shapeserve.engine.messages import check_name
 from shapeserve.formats.mindir.values import MAX_RANK, Tensor
 from shapeserve.graph.traverse import FLOATS, upstream, written_sizes
 from shapeserve.tensors.dtypes import Array
@@ -42,6 +43,7 @@ class GraphBuilder:
         self._scope_operands: list[Tensor] = []
         self._count = 0
         self._nodes: list[onnx.NodeProto] = []
+        self._checks: list[str] = []  # results that nothing need read
         self._inputs: list[tuple[str, Tensor]] = []
         self._weights: dict[str, tuple[str, Array]] = {}
         self._constants: dict[str, tuple[str, Array]] = {}
@@ -96,9 +98,19 @@ class GraphBuilder:
         self._nodes.append(helper.make_node(operator, names, results, self.scope, **attributes))
         return tuple(map(Tensor, results))
 
+    def require_zero(self, value: Tensor, message: str) -> Tensor:
+        """Gives zeros, or fails the run with that message."""
+        [zeros] = self.node("Gather", [self.constant(np.zeros(1, np.int64)), value])
+        self._nodes[-1].name = check_name(message)
+        return zeros
+
+    def require(self, is_wrong: Tensor, message: str) -> None:
+        [number] = self.node("Cast", [is_wrong], to=onnx.TensorProto.INT64)
+        self._checks.append(self.require_zero(number, message).name)
+
     def finish(self, results: Sequence[Tensor]) -> onnx.ModelProto:
         outputs = self._output_tensors(results)
-        nodes, needed = upstream(self._nodes, outputs)
+        nodes, needed = upstream(self._nodes, [*outputs, *self._checks])
         _name_nodes(nodes, outputs)
         constants = {key: entry for key, entry in self._constants.items() if key in needed}
         arrays = self._weights | constants

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from onnx import TensorProto, helper
 
+from shapeserve.formats.integers import Integers
 from shapeserve.formats.mindir import reader, refusals
 from shapeserve.formats.mindir.builder import GraphBuilder
 from shapeserve.formats.mindir.values import SizeTest, Tensor, Unsupported, Value, as_array
@@ -104,6 +105,15 @@ class Call:
             for item in inputs
         ]
         return self.graph.node(operator, tensors, outputs, **attributes)
+
+    @property
+    def exact(self) -> Integers[Tensor]:
+        def op(operator: str, *terms: Tensor | int) -> Tensor:
+            int64 = TensorProto.INT64
+            tensors = (self.scalar(t, int64) if isinstance(t, int) else t for t in terms)
+            return self.emit(operator, *tensors)
+
+        return Integers(op, self.graph.require_zero)
 
     def scalar(self, number: float, dtype: int | None = None) -> Tensor:
         """A scalar constant, of the result's dtype by default."""

@@ -11,6 +11,10 @@ from shapeserve.protos import Message
 from shapeserve.tensors.dtypes import Array
 
 MAX_RANK = 32
+INTEGERS = (
+    *(TensorProto.INT8, TensorProto.INT16, TensorProto.INT32, TensorProto.INT64),
+    *(TensorProto.UINT8, TensorProto.UINT16, TensorProto.UINT32),
+)  # those that an int64 holds
 # The engine has few kernels for these types, so they are computed in a wider one.
 WIDER: dict[int, int] = {
     **dict.fromkeys((TensorProto.BOOL, TensorProto.INT8, TensorProto.UINT8), TensorProto.INT32),
@@ -49,8 +53,11 @@ class Function:
     bound: tuple["Value", ...] = ()
 
 
+@dataclass(frozen=True, eq=False)
 class SizeTest:
-    """A condition on dynamic dims. It can select a branch, but is never computed."""
+    """A condition on dynamic dims. It may guard a `raise`, but not choose between two results."""
+
+    holds: Tensor
 
 
 Value: TypeAlias = "Tensor | Function | SizeTest | float | str | tuple[Value, ...] | None"

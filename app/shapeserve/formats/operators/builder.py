@@ -10,7 +10,9 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from shapeserve.engine.messages import check_name
 from shapeserve.errors import InvalidModel
+from shapeserve.formats.integers import Integers
 from shapeserve.tensors.dtypes import BOOL, Array, DType, parse_dtype
 from shapeserve.tensors.shapes import Shape
 
@@ -115,6 +117,15 @@ class Builder:
         values, dtype = self._unify("Where", (then, otherwise))
         [made] = self.node("Where", [condition, *values], [values[0].dtype])
         return self._restore_unsigned(made, dtype)
+
+    @property
+    def integers(self) -> Integers[Value]:
+        return Integers(self.op, self._require_zero)
+
+    def _require_zero(self, value: Value, message: str) -> Value:
+        [zeros] = self.node("Gather", [self.constant([0]), value], [INT64], axis=0)
+        self.nodes[-1].name = check_name(message)
+        return zeros
 
     def reshape(self, value: Value, shape: Indices) -> Value:
         return self.op("Reshape", value, args=[shape], allowzero=1)

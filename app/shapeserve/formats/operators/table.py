@@ -13,7 +13,7 @@ _RULES: dict[str, tuple[str, Rule]] = {
     "AddV2": ("x1 x2", elementwise.binary("Add")),
     "Sub": ("x1 x2", elementwise.binary("Sub")),
     "Mul": ("x1 x2", elementwise.binary("Mul")),
-    "Pow": ("x1 x2", elementwise.binary("Pow")),
+    "Pow": ("x1 x2", partial(elementwise.arithmetic, elementwise.power)),
     "Maximum": ("x1 x2", elementwise.binary("Max")),
     "Minimum": ("x1 x2", elementwise.binary("Min")),
     "Div": ("x1 x2", partial(elementwise.arithmetic, elementwise.divide)),

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from shapeserve.graph.folded_sizes.by_use import suspicious_use
 from shapeserve.graph.folded_sizes.by_value import numbers_in, suspicious_value
 from shapeserve.graph.folded_sizes.comparison import Comparison
+from shapeserve.graph.folded_sizes.unexplained import unexplained_value
 from shapeserve.graph.symbolic import Node, Trace
 
 
@@ -25,7 +26,8 @@ def find_folded_size(old: Trace, new: Trace, *, by_use: bool = True) -> FoldedSi
         is_shape_arithmetic = step.outputs and step.outputs[0].value is not None
         if is_shape_arithmetic or all(map(traces.is_constant, filter(None, step.inputs))):
             continue
-        if why := (by_use and suspicious_use(traces, step)) or suspicious_value(traces, step):
+        why = (by_use and suspicious_use(traces, step)) or suspicious_value(traces, step)
+        if why := why or unexplained_value(traces, step):
             return FoldedSize(step.node, why)
     for name, tensor in old.outputs.items():
         if traces.is_constant(tensor) and numbers_in(tensor.value) & traces.input_sizes:

@@ -23,7 +23,7 @@ _COUNTS = {
 }
 # Checked only where shapes are unknown. Otherwise `by_use` is more precise for these.
 _BOUNDS = {"Expand": (1,), "Gather": (1,), "Reshape": (1,), "Resize": (3,), "Slice": (1, 2)}
-_PIXEL_SCALES = (127, 127.5, 128, 255, 256)
+PIXEL_SCALES = (127, 127.5, 128, 255, 256)
 _COMMON = (2**0.5, 1.5, 2, 3, 4, 5, 6, 10, 100)
 _MAX_LISTED = 8  # a longer constant is a weight
 _ACTIVATION_STEPS = 4
@@ -31,7 +31,7 @@ _ACTIVATION_STEPS = 4
 
 def suspicious_value(traces: Comparison, step: Step) -> str | None:
     op, sizes = step.node.op, sorted(traces.sizes_before(step))
-    for value, scales in _constants(traces, step):
+    for value, scales in constants_of(traces, step):
         numbers = numbers_in(value) - {0}
         if op == "Div" and numbers == {1} and traces.grows_from_one:
             return "divides by 1, which was the size of a resized axis"
@@ -66,7 +66,7 @@ def _repeats_a_pair(value: Any) -> bool:
     return len(elements) in (2, 4) and elements == elements[:2] * (len(elements) // 2)
 
 
-def _constants(traces: Comparison, step: Step) -> Iterator[tuple[Any, bool]]:
+def constants_of(traces: Comparison, step: Step) -> Iterator[tuple[Any, bool]]:
     """Yield the constants to check, each with whether it is a factor or a divisor."""
     op = step.node.op
     positions = _COUNTS.get(op) or (() if traces.knows_shapes(step) else _BOUNDS.get(op, ()))
@@ -124,7 +124,7 @@ def _is_idiom(traces: Comparison, step: Step, numbers: set[float]) -> bool:
         or (among(6) and (step.node.op == "Clip" or (step.node.op == "Min" and "Relu" in ops)))
         or (among(2, 3, 6) and is_shifted and not ops.isdisjoint(("Clip", "Min")))
         or (among(2, 2**0.5) and not ops.isdisjoint(("Erf", "Tanh")))
-        or (bool(traces.convolved) and among(*_PIXEL_SCALES if on_pixels else [255]))
+        or (bool(traces.convolved) and among(*PIXEL_SCALES if on_pixels else [255]))
         or (among(127.5) and "Tanh" in ops)
     )
 

@@ -25,6 +25,7 @@ class Comparison:
         self._inputs = inputs = old.inputs.values()
         self.input_sizes = frozenset[int]().union(*map(self._sizes_of, inputs))
         self.grows_from_one = any(1 in self.changed(tensor).values() for tensor in inputs)
+        self.resized_axes = max((len(self.changed(tensor)) for tensor in inputs), default=0)
         # For each tensor that depends on an input, the changed sizes upstream of it.
         self._sizes: dict[Tensor | None, frozenset[int]] = dict.fromkeys(inputs, self.input_sizes)
         # Sums and positions along a changed axis, whose values grow with its size.
@@ -37,6 +38,13 @@ class Comparison:
             if (new_step := new_steps.get(id(step.node))) is not None:
                 self._new.update(zip(step.outputs, new_step.outputs, strict=False))
             self._follow(step)
+        self.kept_sizes = {
+            size
+            for tensor in self._sizes
+            if tensor and self._new.get(tensor, Tensor()).shape
+            for axis, size in enumerate(tensor.shape or ())
+            if isinstance(size, int) and size > 1 and axis not in self.changed(tensor)
+        }
 
     def changed(self, tensor: Tensor | None) -> dict[int, int]:
         """The old size of each axis that is known to differ."""
@@ -60,6 +68,20 @@ class Comparison:
     def sizes_before(self, step: Step) -> frozenset[int]:
         """The changed sizes that an exporter had seen when it reached this node."""
         return frozenset[int]().union(*(self._sizes.get(tensor, ()) for tensor in step.inputs))
+
+    def sources(self, tensor: Tensor, name: str = "") -> list[tuple[str, Tensor]]:
+        """The tensors in the file that a constant is computed from, with their names."""
+        found, waiting = [], [(name, tensor)]
+        seen = {tensor}
+        while waiting and self.is_constant(tensor):
+            if (step := self.producers.get((last := waiting.pop())[1])) is None:
+                found.append(last)
+                continue
+            for read, source in zip(step.node.inputs, step.inputs, strict=False):
+                if source and source not in seen:
+                    seen.add(source)
+                    waiting.append((read, source))
+        return found
 
     def readers(self, step: Step) -> Iterator[Step]:
         """The steps that read its first result, looking through any Transpose."""

@@ -20,7 +20,7 @@ from shapeserve.graph.edits import (
 )
 from shapeserve.graph.gradients.parameters import Roles, is_uniform
 from shapeserve.graph.traverse import all_graphs, all_nodes, copy_model, require_standard_opset
-from shapeserve.graph.weights import weight_tensors
+from shapeserve.graph.weights import note_parted, weight_tensors
 from shapeserve.tensors.dtypes import Array
 from shapeserve.tensors.shapes import Shape
 from shapeserve.tensors.signature import Signature
@@ -121,6 +121,7 @@ def untie_weights(model: onnx.ModelProto) -> None:
                     uses[name] += 1
                 node.input[index] = f"{name}.{uses[name]}"
                 _add_copy(model, weights[name], node.input[index])
+                note_parted(model, node.input[index], name)
 
 
 def _restore_aliases(model: onnx.ModelProto) -> None:
@@ -132,6 +133,7 @@ def _restore_aliases(model: onnx.ModelProto) -> None:
         source, alias = node.input[0], node.output[0]
         if source in weights and readers[source] > 1:
             weights[alias] = _add_copy(model, weights[source], alias)
+            note_parted(model, alias, source)
             readers[source] -= 1
             graph.node.remove(node)
 

@@ -9,15 +9,14 @@ from collections.abc import Iterable
 
 import numpy as np
 import onnx
-from onnx import checker, helper, inliner, numpy_helper, shape_inference
+from onnx import checker, helper, numpy_helper, shape_inference
 
 from shapeserve.graph.builder import Builder
+from shapeserve.graph.edits import import_domains, with_functions_inlined
 from shapeserve.graph.shapes.weightless import without_weights
 from shapeserve.graph.traverse import (
     INDEX_TYPES,
-    STANDARD_DOMAINS,
     all_graphs,
-    all_nodes,
     constants,
     copy_model,
     standard_nodes,
@@ -37,30 +36,20 @@ def guard_divisions(model: onnx.ModelProto) -> onnx.ModelProto:
 
 def _guarded(model: onnx.ModelProto) -> onnx.ModelProto:
     has_hidden = any(_suspects(onnx.GraphProto(node=f.node)) for f in model.functions)
-    inlined = inliner.inline_local_functions(model) if has_hidden else model
+    inlined = with_functions_inlined(model) if has_hidden else model
     suspects = [_suspects(graph) for graph in all_graphs(inlined.graph)]
     if not any(suspects):
         return model
-    _import_domains(bare := without_weights(inlined), model)
+    import_domains(bare := without_weights(inlined), model)
     typed = all_graphs(shape_inference.infer_shapes(bare).graph)
     found = [_integer_types(graph, names) for graph, names in zip(typed, suspects, strict=True)]
     if not any(found):
         return model
     guarded = inlined if has_hidden else copy_model(model)
-    if has_hidden:
-        _import_domains(guarded, model)
     for graph, types in reversed([*zip(all_graphs(guarded.graph), found, strict=True)]):
         for node in [node for node in graph.node if not types.keys().isdisjoint(node.output)]:
             _guard(graph, node, types[node.output[0]])
     return guarded
-
-
-def _import_domains(model: onnx.ModelProto, original: onnx.ModelProto) -> None:
-    """The engine needs no import for its own domains, and the inliner drops a function's."""
-    versions = {i.domain: i.version for f in original.functions for i in f.opset_import}
-    imported = {*STANDARD_DOMAINS, *(opset.domain for opset in model.opset_import)}
-    for domain in {node.domain for node in all_nodes(model.graph)} - imported:
-        model.opset_import.add(domain=domain, version=versions.get(domain, 1))
 
 
 def _suspects(graph: onnx.GraphProto) -> set[str]:

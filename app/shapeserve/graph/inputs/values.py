@@ -47,6 +47,11 @@ def find_lookups(tracer: Tracer, inputs: Iterable[TensorSpec]) -> Iterator[Looku
             yield Lookup(sources[indices], table, rows, node.name)
 
 
+def id_counts(lookups: Iterable[Lookup]) -> dict[str, int]:
+    """By input: the rows of the smallest table that it indexes."""
+    return {each.input: each.rows for each in sorted(lookups, key=lambda each: -each.rows)}
+
+
 def bad_index(lookups: Iterable[Lookup], feeds: Tensors) -> InferenceFailed | None:
     """The error for an index that is outside its embedding table, if there is one.
 

@@ -17,7 +17,15 @@ from typing import Self
 
 from shapeserve.engine.saved import GRAPH_FILE, WEIGHTS_FILE, SavedGraph
 from shapeserve.errors import InvalidModel
-from shapeserve.files import Stamp, cannot_read, digest, inner_path, require_unchanged, stamp
+from shapeserve.files import (
+    Stamp,
+    cannot_read,
+    digest,
+    inner_path,
+    list_folder,
+    require_unchanged,
+    stamp,
+)
 from shapeserve.formats.readers import Reader
 from shapeserve.serving.cache.keys import fingerprint
 from shapeserve.serving.cache.prepared_copy import (
@@ -25,6 +33,7 @@ from shapeserve.serving.cache.prepared_copy import (
     CHUNK_BYTES,
     MANIFEST_FILE,
     ORIGINALS,
+    TEXT_GRAPH,
     Manifest,
     PreparedCopy,
     checksum,
@@ -111,10 +120,13 @@ class Draft:
         self.model_file = copy.manifest.model_file
         with cache_errors():
             self._mode = stat.S_IMODE(copy.folder.stat().st_mode)
-        self._link(copy, [name for name in copy.manifest.checksums if "/" in name])
+        self._link(copy, [name for name in copy.manifest.checksums if name.startswith(ORIGINALS)])
 
     def share_graph(self, copy: PreparedCopy) -> None:
         self._link(copy, copy.manifest.checksums.keys() & {GRAPH_FILE, WEIGHTS_FILE})
+
+    def share_text_graph(self, copy: PreparedCopy) -> None:
+        self._link(copy, [name for name in copy.manifest.checksums if name.startswith(TEXT_GRAPH)])
 
     def keep_graph(self) -> None:
         """Call before the saved graph is tried, so that a file which goes after that is missed."""
@@ -132,9 +144,14 @@ class Draft:
     ) -> PreparedCopy:
         with cache_errors():
             (self.folder / ANALYSIS_FILE).write_bytes(analysis)
-            for name in {ANALYSIS_FILE, *self._graph_files} - self._checksums.keys():
+            text_files = (
+                f"{TEXT_GRAPH}/{path.name}" for path in list_folder(self.folder / TEXT_GRAPH)
+            )
+            for name in {ANALYSIS_FILE, *self._graph_files, *text_files} - self._checksums.keys():
                 self._checksums[name] = checksum(self.folder / name)
-            originals = (self.folder / name for name in self._checksums if "/" in name)
+            originals = (
+                self.folder / name for name in self._checksums if name.startswith(ORIGINALS)
+            )
             manifest = Manifest(
                 fingerprint=fingerprint(),
                 nonce=self.folder.name,

@@ -8,12 +8,13 @@ from shapeserve.engine import Engine
 from shapeserve.formats.model_file import ModelFile
 from shapeserve.formats.onnx_file import Cipher
 from shapeserve.runtime.context import Context
+from shapeserve.tasks.text.tokenizer import Tokenizer
 from shapeserve.tensors.dtypes import DTYPES, DType
 
 _DTYPES = {dtype.name: dtype for dtype in DTYPES}  # they are compared by identity
 # A pickle may call anything that it names, so it may name only these classes of values.
 _PACKAGES = (
-    *(f"shapeserve.{name}" for name in ("errors", "tensors", "graph", "runtime")),
+    *(f"shapeserve.{name}" for name in ("errors", "tensors", "graph", "runtime", "tasks")),
     *(f"shapeserve.serving.{name}" for name in ("config", "lifecycle", "sources", "state.schema")),
     *("ml_dtypes", "onnx.onnx_ml_pb2"),
 )
@@ -33,7 +34,7 @@ def dumps(value: object) -> bytes:
 
 
 def loads(data: bytes) -> Any:
-    """Each engine, model file, context and cipher is None, for the caller to fill in."""
+    """Each engine, model file, context, cipher and tokenizer is None, for the caller to fill in."""
     return _Unpickler(io.BytesIO(data)).load()
 
 
@@ -41,7 +42,7 @@ class _Pickler(pickle.Pickler):
     def persistent_id(self, value: object) -> str | None:
         if isinstance(value, DType):
             return value.name
-        return "" if isinstance(value, Engine | ModelFile | Context | Cipher) else None
+        return "" if isinstance(value, Engine | ModelFile | Context | Cipher | Tokenizer) else None
 
 
 class _Unpickler(pickle.Unpickler):

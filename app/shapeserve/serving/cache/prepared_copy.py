@@ -23,6 +23,7 @@ from shapeserve.host import boot_id
 from shapeserve.serving.cache.keys import fingerprint, short_hash
 
 MANIFEST_FILE, ANALYSIS_FILE, ORIGINALS = "manifest.json", "analysis.pickle", "originals"
+TEXT_GRAPH = "text"  # a folder, for the graph that answers texts
 CHUNK_BYTES = 1 << 20
 
 
@@ -69,7 +70,8 @@ class PreparedCopy:
 
     def _live_stamps(self) -> list[tuple[int, ...] | None]:
         # Without the ctime, which changes when another copy links to the file.
-        stamps = (stamp(self.folder / name) for name in (MANIFEST_FILE, WEIGHTS_FILE))
+        names = MANIFEST_FILE, WEIGHTS_FILE, f"{TEXT_GRAPH}/{WEIGHTS_FILE}"
+        stamps = (stamp(self.folder / name) for name in names)
         return [found and found[:3] for found in stamps]
 
     @property

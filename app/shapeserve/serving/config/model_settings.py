@@ -4,7 +4,7 @@ import json
 import tomllib
 from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 from pydantic import (
     BaseModel,
@@ -17,15 +17,20 @@ from pydantic import (
 
 from shapeserve.errors import InvalidSettings, explain, quote
 from shapeserve.files import inner_path
+from shapeserve.graph.columns import ColumnFacts
 from shapeserve.graph.interface import Interface
 from shapeserve.runtime.resize.variants import ResizeOptions
 from shapeserve.serving.config.settings import Count
+from shapeserve.tasks.classes import Activation
+from shapeserve.tasks.images.options import ImageOptions
+from shapeserve.tasks.tables.layout import Layout
+from shapeserve.tasks.text.options import TextOptions
 from shapeserve.tensors.signature import Signature
 from shapeserve.tensors.spec import InputSpec
 from shapeserve.text import read_text
 
 _MAX_BYTES = 64 << 20  # it may list labels
-_NOT_OF_A_SHAPE = {"pad", "force", "row_by_row"}
+_NOT_OF_A_SHAPE = {"pad", "image", "force", "row_by_row"}
 
 Labels: TypeAlias = list[str] | str  # or a path, which is absolute once the file is read
 
@@ -51,13 +56,14 @@ class InputSettings(_Resizing):
     shape_range: list[list[int]] | None = None
     dim_names: list[str] | None = None
     pad: Pad | None = None
+    image: ImageOptions | None = None
 
     @property
     def sets_shape(self) -> bool:
         return not self.model_fields_set or bool(self.model_fields_set - _NOT_OF_A_SHAPE)
 
 
-class SettingsFile(_Resizing):
+class SettingsFile(_Resizing, TextOptions):
     """The keys of `ID.toml`. A key that is left out takes the server's setting."""
 
     source: str | None = Field(default=None, repr=False)  # a URL, which may hold a secret
@@ -65,10 +71,33 @@ class SettingsFile(_Resizing):
     threads: Count | None = None
     batching: bool | None = None
     max_batch_size: Count | None = None
+    precision: Literal["float32", "int8"] = "float32"
+    precision_tolerance: float = Field(default=0.1, gt=0)
     hooks: str | None = None  # a path; absolute once the file is read
     custom_op_libraries: list[str] = []  # likewise
     labels: Labels | dict[str, Labels] | None = None
+    columns: list[str] | dict[str, str | list[str]] | None = None
+    categories: dict[str, list[str] | list[int] | Literal["codes"]] = {}  # by column
+    activation: Activation | None = None  # of a model that classifies photos
     inputs: dict[str, InputSettings] = {}
+
+    @field_validator("columns", mode="wrap")
+    @classmethod
+    def _explain_columns(cls, columns: object, validate: ValidatorFunctionWrapHandler) -> object:
+        try:
+            return validate(columns)
+        except ValidationError:
+            raise ValueError("expected a list of names, or a table of those by input") from None
+
+    @field_validator("categories", mode="wrap")
+    @classmethod
+    def _explain_categories(cls, given: object, validate: ValidatorFunctionWrapHandler) -> object:
+        try:
+            return validate(given)
+        except ValidationError:
+            raise ValueError(
+                'expected, by column, a list of texts or of integers, or "codes"'
+            ) from None
 
     @field_validator("labels", mode="wrap")
     @classmethod
@@ -79,6 +108,9 @@ class SettingsFile(_Resizing):
             raise ValueError(
                 "expected a list of strings, a file's name, or a table of those by output"
             ) from None
+
+    def layout(self, signature: Signature, facts: ColumnFacts) -> Layout:
+        return Layout(signature, facts, self.columns, self.categories)
 
     @property
     def resize_options(self) -> ResizeOptions:
@@ -151,6 +183,8 @@ def read_settings(path: Path) -> ModelSettings:
     except ValidationError as error:
         nested = any(len(problem["loc"]) > 2 for problem in error.errors())
         keys = (InputSettings if nested else SettingsFile).model_fields
+        if any(problem["loc"][2:-1] == ("image",) for problem in error.errors()):
+            keys = ImageOptions.model_fields
         raise InvalidSettings(f"{path.name}: {explain(error, list(keys))}") from error
     except ValueError as error:
         raise InvalidSettings(f"{path.name}: {error}") from error

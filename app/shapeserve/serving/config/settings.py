@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import re
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -12,6 +13,7 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 from shapeserve.errors import InvalidSettings, explain
 from shapeserve.formats.encrypted import read_keys
 from shapeserve.serving.sources.remote.address import Address, path_or_address
+from shapeserve.tasks.images.preprocessing import MAX_PIXELS
 from shapeserve.tensors.convert import MAX_TENSOR_BYTES
 from shapeserve.wire.limits import Limits
 
@@ -82,6 +84,8 @@ class Settings(BaseSettings):
     """The key for inference and metadata. Without one, those are open."""
     admin_key: SecretStr | None = None
     """The key for routes that change or reveal a model."""
+    cors_origin: Annotated[tuple[str, ...], NoDecode] = ()
+    """An origin whose pages may run models, such as https://example.com, or *. May be repeated."""
     key_file: Annotated[tuple[Path, ...], NoDecode] = ()
     """A file with a key for encrypted models, raw or in hex. May be repeated."""
     tls_cert: Path | None = None
@@ -97,6 +101,8 @@ class Settings(BaseSettings):
     """The largest uploaded model, or set of weights."""
     max_tensor_bytes: Count = MAX_TENSOR_BYTES
     """The largest input or output tensor."""
+    max_image_pixels: Count = MAX_PIXELS
+    """The most pixels in a photo, both as sent and once resized."""
     max_json_depth: Annotated[int, Field(ge=4, le=200)] = 64
     """The deepest nesting in a JSON body."""
     max_json_lists: Count = 8 * _MIB
@@ -153,6 +159,16 @@ class Settings(BaseSettings):
             return paths.split(os.pathsep)
         return [paths] if isinstance(paths, Path) else paths
 
+    @field_validator("cors_origin", mode="before")
+    @classmethod
+    def _read_origins(cls, given: object) -> object:
+        lists = [given] if isinstance(given, str) else given
+        if not isinstance(lists, list | tuple):
+            return given
+        return tuple(
+            _origin(each) for text in lists for each in str(text).replace(",", " ").split()
+        )
+
     @cached_property
     def model_keys(self) -> tuple[bytes, ...]:
         """Read once, since a key file may be a pipe."""
@@ -180,6 +196,16 @@ class Settings(BaseSettings):
         return Limits(
             self.max_body_bytes, self.max_tensor_bytes, self.max_json_depth, self.max_json_lists
         )
+
+
+def _origin(given: str) -> str:
+    """As a browser writes it."""
+    origin = given.lower().removesuffix("/")
+    if not re.fullmatch(
+        r"\*|[a-z][a-z0-9+.-]*://([\w.-]+|\[[0-9a-f:]+\])(:\d+)?", origin, re.ASCII
+    ):
+        raise ValueError(f"{given!r} is not an origin, such as https://example.com, or *")
+    return origin.removesuffix(":443" if origin.startswith("https:") else ":80")
 
 
 def _state_home() -> Path:

@@ -1,28 +1,33 @@
 """Change models: take the lock, load the new model aside, store it, switch, and tell the peers."""
 
 import asyncio
+import copy
 import logging
 import re
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any, BinaryIO
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
+from dataclasses import replace
 
-from shapeserve.errors import InvalidRequest, InvalidState, NotFound, StorageFailed, quote
-from shapeserve.formats.model_file import ModelFile
-from shapeserve.formats.writing import to_bytes
-from shapeserve.graph.weights import embed_external_data
+from shapeserve.errors import (
+    InvalidRequest,
+    InvalidState,
+    NotFound,
+    PreconditionFailed,
+    ShapeserveError,
+    StorageFailed,
+    quote,
+)
 from shapeserve.runtime.resize.variants import ResizeOptions
 from shapeserve.serving.lifecycle.desired_state import Plan, Records, make_plan
 from shapeserve.serving.lifecycle.entry import ModelEntry
 from shapeserve.serving.lifecycle.manager import ModelManager
+from shapeserve.serving.lifecycle.pending_change import PendingChange
 from shapeserve.serving.lifecycle.served_model import LoadedModel, LoadFailure, ServedModel
+from shapeserve.serving.rollouts.compatibility import require_compatible
 from shapeserve.serving.sources.external_data import data_digest
-from shapeserve.serving.state.schema import Record, State, StoredResize
-from shapeserve.serving.state.store import read_errors, write_chunks, write_whole
+from shapeserve.serving.state.schema import Record, State, Traffic, new_report
+from shapeserve.serving.state.store import read_errors
 from shapeserve.serving.training.job_records import JobRecords, JobStatus
-from shapeserve.tensors.dtypes import Array
 from shapeserve.tensors.resizing import resize_inputs
 from shapeserve.tensors.spec import InputSpec
 
@@ -31,45 +36,33 @@ log = logging.getLogger(__name__)
 _NEW_ID = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._-]{0,127}")
 
 
-@dataclass
-class PendingChange:
-    """One model's stored record as it is being edited, and what must happen when it is stored."""
-
-    record: Record
-    previous: LoadedModel | None  # a loaded model to start from
-    forgets: bool = False  # whether the record is deleted
-    ends_jobs: bool = False
-    must_load: bool = False  # even if the newest version stays what it is
-    makes_resident: bool = False
-    checks_older: bool = False  # whether the other versions must load too
-
-    def update(self, **fields: Any) -> None:
-        self.record = self.record.model_copy(update=fields)
-
-    def drop_versions(self) -> None:
-        """Forget all that is stored by version, when the numbers come to mean other files."""
-        self.update(uploads={}, resizes={}, withdrawn=[])
-
-    def drop_import(self) -> None:
-        if self.record.imported and self.record.imported.files:
-            self.drop_versions()
-        self.update(imported=None)
-
-    def serve_again(self, entry: ModelEntry) -> None:
-        self.must_load, self.makes_resident = entry.failure is not None, True
-        if not (self.record.unloaded or self.must_load):
-            self.update(withdrawn=[])  # a rollback outlasts an unload, and a retry
-        self.update(unloaded=False)
-
-
 class Admin:
     def __init__(self, manager: ModelManager) -> None:
         self.manager, self._store, self._settings = manager, manager.store, manager.settings
         self.jobs = JobRecords(manager.store, manager.owner)
+        self._etags: list[str] | None = None
+
+    def expecting(self, etags: list[str] | None) -> "Admin":
+        """The same, but it changes only a model that has one of these ETags. "*" is any."""
+        admin = copy.copy(self)
+        admin._etags = etags
+        return admin
+
+    async def require_expected(self, id: str) -> None:
+        if self._etags is None:
+            return
+        entry = self.manager.entries.get(id)
+        with read_errors():
+            now = {"*", await asyncio.to_thread(entry.plan.etag)} if entry else set()
+        if now.isdisjoint(self._etags):
+            raise PreconditionFailed(
+                f"model {quote(id)} is not as If-Match says", hint="GET it for its ETag"
+            )
 
     async def resize(self, id: str, specs: Sequence[InputSpec], options: ResizeOptions) -> None:
         async with self.changing(id, "resize") as change:
-            served = await self.newest(id)
+            served = await self.default(id)
+            _require_no_split(entry := self.manager.entry(id))
             loaded, signature = served.loaded, served.signature
             shapes = resize_inputs(signature, loaded.program.origin.exported, specs)
             for name, shape in shapes.items():
@@ -79,41 +72,21 @@ class Admin:
             resize = loaded.spec.resize_to_store(shapes, program.options)
             change.update(resizes={**change.record.resizes, int(served.version): resize})
             change.previous = loaded.resized_to(program)
+            # So that a promotion keeps it. It is never forced on another graph.
+            for number in entry.plan.on_trial:
+                with suppress(ShapeserveError):
+                    other = (await entry.version(str(number))).loaded
+                    own = await asyncio.to_thread(
+                        other.program.resized, specs, replace(options, force=False)
+                    )
+                    resize = other.spec.resize_to_store(own.signature.shapes(), own.options)
+                    change.update(resizes={**change.record.resizes, number: resize})
 
     async def reset_shapes(self, id: str) -> None:
         async with self.changing(id, "undo resize") as change:
-            newest = self.manager.entry(id).plan.newest
-            change.update(resizes=_without(change.record.resizes, newest))
-
-    async def upload(self, id: str, chunks: AsyncIterator[bytes]) -> None:
-        self.check_id(id)
-        with self._store.new_file() as file:
-            await write_chunks(chunks, file)
-            async with self.changing(id, "upload") as change:
-                self.check_id(id)
-                self._add_version(id, change, file, None)
-
-    async def update_weights(
-        self,
-        id: str,
-        weights: Mapping[str, Array],
-        job_check: Callable[[ServedModel, str], None] | None = None,
-    ) -> str:
-        """Store the newest version with these weights as the next, and return its number.
-
-        A training job gives a check, which is called under the lock and may refuse.
-        """
-        self.manager.entry(id)
-        with self._store.new_file() as file:
-            async with self.changing(id, "weight update") as change:
-                served = await self.newest(id)
-                updated = served.loaded.program.origin.file.with_weights(weights)
-                if job_check is not None:
-                    job_check(served, Path(file.name).name)
-                    updated = replace(updated, for_training=True)
-                await write_whole(await asyncio.to_thread(_as_one_file, updated), file)
-                self._add_version(id, change, file, served.loaded.spec.resize)
-        return str(change.record.last_version)
+            _require_no_split(entry := self.manager.entry(id))
+            undone, resizes = {entry.plan.default, *entry.plan.on_trial}, change.record.resizes
+            change.update(resizes={n: resize for n, resize in resizes.items() if n not in undone})
 
     async def load(self, id: str) -> None:
         async with self.changing(id, "load") as change:
@@ -130,19 +103,24 @@ class Admin:
             id, f"delete version {version}" if version else "delete"
         ) as change:
             entry, record = self.manager.entry(id), change.record
-            number = None if version is None else entry.number(version)
-            if number is None or entry.plan.newest_without(number) is None:
-                change.forgets, change.ends_jobs = not entry.plan.found.is_model, True
+            plan, number = entry.plan, None if version is None else entry.number(version)
+            if number is None or plan.default_without(number) is None:
+                if number is not None and plan.staged:
+                    raise InvalidState(
+                        f"version {number} is the only one of {id!r} that is not staged",
+                        hint="promote another first",
+                    )
+                change.forgets, change.ends_jobs = not plan.found.is_model, True
                 change.update(unloaded=True)
                 if number in record.uploads:
                     change.update(withdrawn=[])  # so that there is something left to load
                 change.drop_import()
-                record = change.record
             elif number not in record.uploads:
                 change.update(withdrawn=[*record.withdrawn, number])
-            if number is not None and number in record.uploads:
-                uploads, resizes = (_without(d, number) for d in (record.uploads, record.resizes))
-                change.update(uploads=uploads, resizes=resizes)
+            if number is not None and number in change.record.uploads:
+                change.drop_uploads(number)
+            if number == plan.default or number in record.traffic.split:
+                change.end_split()
 
     async def discard_set_aside(self, id: str) -> None:
         """Delete for good the changes that were stored for earlier files of this id."""
@@ -153,17 +131,44 @@ class Admin:
                 records = await asyncio.to_thread(Records.of, id, found, state, manager.owner)
             if not records.set_aside or any(f.alias == id for f in manager.found.values()):
                 raise NotFound(f"model {quote(id)} has no changes that are set aside")
-            await self._commit(id, "discard", state.replacing(records.set_aside, {}), None)
+            kept = {id: records.carried} if records.carried and not records.applying else {}
+            await self._commit(id, "discard", state.replacing(records.set_aside, kept), None)
 
-    async def newest(self, id: str) -> ServedModel:
+    async def default(self, id: str) -> ServedModel:
         """The version that a change builds on, if it is in a state to be built on."""
         entry = self.manager.entry(id)
         if entry.plan.unloaded:
             raise InvalidState(f"model {id!r} is unloaded", hint="load it first")
         served = await entry.version(None)
         if entry.failure is not None:
-            raise InvalidState(f"the newest file of {id!r} is bad: {entry.failure.error}")
+            raise InvalidState(
+                f"the default version's file of {id!r} is bad: {entry.failure.error}"
+            )
         return served
+
+    async def answering(self, id: str) -> ServedModel | None:
+        """The version that callers rely on just now, if any."""
+        if (entry := self.manager.entries.get(id)) is None:
+            return None
+        await entry.make_resident()
+        return entry.served
+
+    async def require_compatible(self, id: str, new: LoadedModel) -> None:
+        if (old := await self.answering(id)) is not None:
+            await asyncio.to_thread(require_compatible, old.loaded, new)
+
+    async def load_version(
+        self, id: str, change: PendingChange, number: int, previous: LoadedModel | None
+    ) -> LoadedModel:
+        """Load it aside, as the change has it so far."""
+        entry = self.manager.entries.get(id)
+        with read_errors():
+            found = entry.plan.found if entry else self.manager.files(id)
+            plan = make_plan(id, found, change.record, self._store)
+        assert plan is not None
+        with _load_errors():
+            change.loaded = await self.manager.loader.load(plan, number, previous)
+        return change.loaded
 
     def check_id(self, id: str) -> None:
         if id in self.manager.entries:
@@ -188,9 +193,10 @@ class Admin:
             found = before.found if before else manager.files(id)
             with read_errors():
                 empty = Record(owner=manager.owner, base=await asyncio.to_thread(found.digest))
-                applying = Records.of(id, found, state, manager.owner).applying
+                records = Records.of(id, found, state, manager.owner)
+                applying = records.applying
             previous = entry.served.loaded if entry and entry.served else None
-            yield (change := PendingChange(next(iter(applying), empty), previous))
+            yield (change := PendingChange(records.served or empty, previous))
 
             record = Record() if change.forgets else change.record
             with read_errors():
@@ -198,13 +204,16 @@ class Admin:
                     data = await asyncio.to_thread(data_digest, found) if record.uploads else None
                     record = record.model_copy(update={"base_data": data})
                 after = make_plan(id, found, record, self._store)
+            if before and after:
+                record = record.model_copy(update={"traffic": _traffic_after(before, after)})
             prepared = await self._load_aside(before, after, change)
             if change.forgets:
                 state = state.replacing(applying, {})
             else:
                 # An empty record is kept only where an older one would apply in its place.
                 is_empty = record == empty.model_copy(update={"owner": record.owner})
-                new = {} if is_empty and len(applying) < 2 else {id: record}
+                has_older = len(applying) > 1 or records.carried is not None
+                new = {} if is_empty and not has_older else {id: record}
                 state = state.replacing(applying[:1], new)
             jobs = []
             if change.ends_jobs:
@@ -225,6 +234,7 @@ class Admin:
             if entry := self.manager.entries.get(id):
                 await entry.settled()
             self.manager.require_readable(id)
+            await self.require_expected(id)
             with self.manager.loader.watchdog.status.loading():
                 yield
 
@@ -235,15 +245,13 @@ class Admin:
             return None
         if before and before.target == after.target and not change.must_load:
             return None
+        if change.loaded and change.loaded.spec == after.versions[after.default]:
+            return change.loaded
         loader = self.manager.loader
-        try:
+        with _load_errors():
             for number in list(after.versions)[:-1] if change.checks_older else ():
                 await loader.load(after, number, None)
-            return await loader.load(after, after.newest, change.previous, afresh=change.must_load)
-        except LoadFailure as failure:
-            error = failure.error
-            is_unreadable = failure.retry_at and error.status < 500
-            raise StorageFailed(str(error)) if is_unreadable else error from None
+            return await loader.load(after, after.default, change.previous, afresh=change.must_load)
 
     async def _commit(self, id: str, what: str, state: State, prepared: LoadedModel | None) -> None:
         writing = asyncio.create_task(asyncio.to_thread(self._store.write, state))
@@ -253,30 +261,15 @@ class Admin:
             await asyncio.wait([writing])  # if cancelled, keep the lock and the new files
         await self.manager.refresh(prepared=prepared)
         entry = self.manager.entries.get(id)
-        if prepared and entry and entry.plan.target == (entry.plan.newest, prepared.spec, None):
+        if prepared and entry and entry.plan.target == (entry.plan.default, prepared.spec, None):
             await self.manager.loader.record_last_good(
-                id, entry.plan.newest, prepared, is_default=True
+                id, entry.plan.default, prepared, is_default=True
             )
         log.info("model %r: %s is stored", id, what)
+        if entry:
+            await entry.others.settled()
         # Still under the lock, so that the reply describes this change and not a later one.
         await self.manager.membership.announce(id)
-
-    def _add_version(
-        self, id: str, change: PendingChange, file: BinaryIO, resize: StoredResize | None
-    ) -> None:
-        entry, record = self.manager.entries.get(id), change.record
-        planned = entry.plan.versions if entry and record.imported else {}
-        taken = [*dict(self.manager.files(id).versions), *planned, *record.withdrawn]
-        number = max([record.last_version, *taken]) + 1
-        uploads = {**record.uploads, number: Path(file.name).name}
-        resizes = record.resizes | ({number: resize} if resize else {})
-        dropped = sorted(uploads)[: -self._settings.keep_versions]
-        change.update(
-            last_version=number,
-            uploads=_without(uploads, *dropped),
-            resizes=_without(resizes, *dropped),
-            unloaded=False,
-        )
 
     def _end_jobs(self, jobs: list[JobStatus], *, forget: bool) -> None:
         for status in jobs:
@@ -286,12 +279,29 @@ class Admin:
                 self.jobs.mark(status.job, "cancel")
 
 
-def _as_one_file(model_file: ModelFile) -> bytes:
-    """ONNX with no external data, encrypted if the original is."""
-    file = replace(model_file, interface=None).read()  # the interface is applied again at load
-    embed_external_data(file.model, file.data_dir)
-    return to_bytes(file.model, file.cipher)
+def _require_no_split(entry: ModelEntry) -> None:
+    if entry.plan.traffic.split:
+        raise InvalidState(
+            f"the traffic of {entry.plan.id!r} is split, and each side must take the same shapes",
+            hint="end the split, resize, and set it again",
+        )
 
 
-def _without(items: dict[int, Any], *numbers: int) -> dict[int, Any]:
-    return {number: item for number, item in items.items() if number not in numbers}
+def _traffic_after(before: Plan, after: Plan) -> Traffic:
+    """A shadow ends when it is gone or answers callers. Beside a new default it starts afresh."""
+    traffic = after.record.traffic
+    if traffic.shadow and not after.may_shadow(traffic.shadow):
+        return Traffic(split=traffic.split)
+    if traffic.shadow and after.default != before.default:
+        return traffic.model_copy(update={"report": new_report()})
+    return traffic
+
+
+@contextmanager
+def _load_errors() -> Iterator[None]:
+    try:
+        yield
+    except LoadFailure as failure:
+        error = failure.error
+        is_unreadable = failure.retry_at and error.status < 500
+        raise StorageFailed(str(error)) if is_unreadable else error from None

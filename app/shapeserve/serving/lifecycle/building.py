@@ -16,8 +16,11 @@ from shapeserve.serving.config.labels import read_labels
 from shapeserve.serving.config.model_settings import ModelSettings
 from shapeserve.serving.config.settings import Settings
 from shapeserve.serving.hooks import load_hooks
+from shapeserve.serving.lifecycle.image_building import build_image
 from shapeserve.serving.lifecycle.load_spec import LoadSpec
+from shapeserve.serving.lifecycle.precision_building import with_precision
 from shapeserve.serving.lifecycle.served_model import LoadedModel, Summary, WatchedFiles
+from shapeserve.serving.lifecycle.text_building import build_text
 from shapeserve.serving.state.schema import StoredResize
 from shapeserve.tensors.resizing import resize_inputs
 
@@ -47,11 +50,13 @@ def build(
     server: Settings,
     watched: WatchedFiles,
     previous: LoadedModel | None,
+    save_text_in: Path | None = None,
 ) -> LoadedModel:
     """`previous` is of the same file, and `program` is then its program."""
     own = spec.settings
     program, notice = _shaped(program, spec)
     labels = read_labels(own, program.signature, watched)
+    program = with_precision(program, spec, labels, watched)
     sample = program.find_sample()
 
     if not (server.batching if own.batching is None else own.batching):
@@ -65,6 +70,11 @@ def build(
         previous.hooks if previous else load_hooks(source, Path(own.hooks)) if own.hooks else None
     )
     padding, padding_verdict = _padding(program, own, batching, sample)
+    if previous and previous.program.engine is program.engine and batching is previous.batching:
+        text, why_no_text = previous.text, previous.summary.why_no_text
+    else:
+        text, why_no_text = build_text(program, spec, batching, labels, watched, save_text_in)
+    image, why_no_image = build_image(program, spec, labels, watched)
     summary = Summary(
         program.signature,
         labels,
@@ -76,9 +86,17 @@ def build(
         program.engine.cpu_operators,
         is_encrypted=program.origin.cipher is not None,
         has_hooks=hooks is not None,
+        columns=own.layout(program.signature, program.origin.columns).declared,
         notice=notice,
+        text=text.program.description if text else None,
+        why_no_text=why_no_text,
+        image=image,
+        why_no_image=why_no_image,
+        int8=program.int8.measured if program.int8 else None,
     )
-    return LoadedModel(spec, watched, program, summary, batching, sample, padding, source, hooks)
+    return LoadedModel(
+        spec, watched, program, summary, batching, sample, padding, source, hooks, text
+    )
 
 
 def _shaped(program: Program, spec: LoadSpec) -> tuple[Program, str | None]:

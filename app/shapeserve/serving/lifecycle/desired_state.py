@@ -1,9 +1,10 @@
 """Work out what should be served, from a source's files and the stored changes."""
 
+import hashlib
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 from shapeserve.errors import InvalidSettings
@@ -11,10 +12,13 @@ from shapeserve.files import cannot_read
 from shapeserve.serving.config.model_settings import ModelSettings, read_settings
 from shapeserve.serving.lifecycle.load_spec import LoadSpec
 from shapeserve.serving.sources.external_data import data_digest
+from shapeserve.serving.sources.filesystem import own_folders
 from shapeserve.serving.sources.source import ModelFiles, UserFile
 from shapeserve.serving.sources.triton.repository import Repository
-from shapeserve.serving.state.schema import FOLDER, Record, State
+from shapeserve.serving.state.schema import FOLDER, Record, State, Traffic
 from shapeserve.serving.state.store import Store
+from shapeserve.tasks.images.files import find_image_files
+from shapeserve.tasks.text.files import find_text_files
 
 # For a model that is refused before any file is opened, and need not have one.
 _NO_FILE = UserFile(Path("/dev/null/model.onnx"), None)
@@ -36,28 +40,59 @@ class Plan:
     error: str | None = None  # what is wrong with its settings; then no version loads
     unreadable: str | None = None  # why its files cannot be read, so that the last plan stands
     is_downloading: bool = False  # then it has no file to load yet
+    record: Record = field(default_factory=Record)
 
     @property
     def kept_versions(self) -> set[int] | None:
         """Those whose prepared copies are worth keeping. None if nobody can tell just now."""
         return None if self.error or self.is_downloading else {*self.versions, *self.reserve}
 
+    @cached_property
+    def default(self) -> int:
+        """The version for the requests that name none, unless there is a split."""
+        return max(self.versions.keys() - self.record.staged or self.versions)
+
     @property
-    def newest(self) -> int:
-        return next(reversed(self.versions))
+    def staged(self) -> list[int]:
+        return [n for n in self.versions if n in self.record.staged and n != self.default]
+
+    @cached_property
+    def traffic(self) -> Traffic:
+        """A version policy may have hidden one of its versions since."""
+        stored = self.record.traffic
+        return stored if stored.versions <= self.versions.keys() else Traffic()
+
+    @cached_property
+    def on_trial(self) -> set[int]:
+        """The other versions that stay in memory. While there are any, the default does too."""
+        wanted = {*self.staged, *self.traffic.versions} - {self.default}
+        return set() if self.unloaded or self.error or self.is_downloading else wanted
+
+    def may_shadow(self, version: int) -> bool:
+        """Whether it exists, and answers none of the requests that name no version."""
+        split = self.record.traffic.split
+        return version in self.versions and not (
+            split.get(version) if split else version == self.default
+        )
+
+    def etag(self) -> str:
+        """The same on every server of these files and this state. Blocks, and may raise OSError."""
+        changes = self.record.model_dump_json(exclude={"owner", "base"})
+        digest = hashlib.sha256(f"{self.found.digest()}{changes}".encode()).hexdigest()
+        return f'"{digest[:24]}"'
 
     @property
     def target(self) -> tuple[int, LoadSpec, str | None] | None:
         """Differs between two plans if the second calls for a load, or an unload."""
-        return None if self.unloaded else (self.newest, self.versions[self.newest], self.error)
+        return None if self.unloaded else (self.default, self.versions[self.default], self.error)
 
     def has_removed(self, version: int, spec: LoadSpec) -> bool:
         """Whether a version that served was taken away, and not just replaced by a bad one."""
-        return not self.error and version > self.newest and not os.path.exists(spec.file.path)
+        return not self.error and version > self.default and not os.path.exists(spec.file.path)
 
-    def newest_without(self, version: int) -> int | None:
+    def default_without(self, version: int) -> int | None:
         """The version that serves once this one is deleted."""
-        return max({*self.versions, *self.reserve} - {version}, default=None)
+        return max({*self.versions, *self.reserve} - {version, *self.staged}, default=None)
 
 
 @dataclass(frozen=True)
@@ -67,6 +102,11 @@ class Records:
     applying: list[Record]  # only the first is served
     set_aside: list[Record]  # made for other content of the user's files
     foreign: list[Record]  # made for these files, by another owner
+    carried: Record | None = None  # what still holds of the newest that is set aside
+
+    @property
+    def served(self) -> Record | None:
+        return self.applying[0] if self.applying else self.carried
 
     @classmethod
     def of(cls, id: str, found: ModelFiles, state: State, owner: str) -> "Records":
@@ -77,6 +117,8 @@ class Records:
                 (records.applying if _fits(record, found) else records.set_aside).append(record)
             elif found.is_model and _fits(record, found):
                 records.foreign.append(record)
+        if records.set_aside:
+            return replace(records, carried=_carried(records.set_aside[0], found, owner))
         return records
 
     def notices(self) -> list[str]:
@@ -106,7 +148,7 @@ def make_plans(
         try:
             if (why := found.unreadable) is None:
                 records = Records.of(id, found, state, owner)
-                record = records.applying[0] if records.applying else Record()
+                record = records.served or Record()
                 if plan := make_plan(id, found, record, store, device):
                     # Without its file, nobody can tell which changes apply.
                     stored = [] if found.is_downloading or found.error else records.notices()
@@ -141,7 +183,8 @@ def make_plan(
     except InvalidSettings as refusal:
         error = str(refusal)
     uploads = {n: UserFile(store.file(name), None) for n, name in record.uploads.items()}
-    files |= uploads
+    own = files
+    files = own | uploads
     is_downloading = found.is_downloading and not files
     # A remote settings file that is refused fails its id, so that the reason is shown.
     is_refused = error and (has_repository or found.has_remote_config)
@@ -151,7 +194,19 @@ def make_plan(
         notices.append(found.error)
     versions = {}
     for number, file in sorted(files.items()):
-        spec = LoadSpec(file, number in uploads or bool(file.beside), settings)
+        is_alone = number in uploads or bool(file.beside)
+        # A lone upload has no files beside it, so it takes those of another version.
+        described = file if number not in uploads else own[max(own)] if own else None
+        if archive := record.archives.get(number):
+            described = UserFile(store.file(archive.folder) / archive.model, None)
+            if archive.folder == record.uploads.get(number):
+                file, is_alone = described, False
+        spec = LoadSpec(file, is_alone, settings)
+        if described is not None and described is not _NO_FILE:
+            folders = own_folders(described.path.parent)
+            spec = replace(
+                spec, text_files=find_text_files(folders), image_files=find_image_files(folders)
+            )
         if (resize := record.resizes.get(number)) and not error and not spec.admits(resize):
             notices.append(
                 f"the shapes in the model's settings file changed, so the stored resize of "
@@ -160,7 +215,7 @@ def make_plan(
             resize = None
         versions[number] = replace(spec, resize=resize)
     reserve = repository.reserve if repository else ()
-    plan = Plan(id, found, versions, record.unloaded, notices, reserve, error)
+    plan = Plan(id, found, versions, record.unloaded, notices, reserve, error, record=record)
     return replace(plan, is_downloading=is_downloading and not error) if versions else None
 
 
@@ -188,6 +243,17 @@ def _fits(stored: Record, found: ModelFiles) -> bool:
     if overrides_other or stored.base != found.digest():
         return False
     return not (stored.uploads and stored.base_data) or stored.base_data == data_digest(found)
+
+
+def _carried(stored: Record, found: ModelFiles, owner: str) -> Record | None:
+    """A version that was kept from callers stays so, while its own file is the same."""
+    if stored.imported or not (stored.staged or stored.withdrawn):
+        return None
+    same = found.unchanged_since(stored.base)
+    staged, withdrawn = ([n for n in ns if n in same] for ns in (stored.staged, stored.withdrawn))
+    if not (staged or withdrawn) or len(withdrawn) == len(found.versions):
+        return None
+    return Record(owner=owner, base=found.digest(), staged=staged, withdrawn=withdrawn)
 
 
 @lru_cache(maxsize=4096)

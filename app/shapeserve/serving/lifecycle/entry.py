@@ -8,7 +8,7 @@ from shapeserve.errors import NotFound, NotReady, listing, quote
 from shapeserve.serving.config.labels import label_notices
 from shapeserve.serving.lifecycle.desired_state import Plan
 from shapeserve.serving.lifecycle.loader import Loader
-from shapeserve.serving.lifecycle.older_versions import OlderVersions
+from shapeserve.serving.lifecycle.other_versions import OtherVersions
 from shapeserve.serving.lifecycle.residency import Size, Slot
 from shapeserve.serving.lifecycle.served_model import (
     LoadedModel,
@@ -17,6 +17,7 @@ from shapeserve.serving.lifecycle.served_model import (
     Summary,
     WatchedFiles,
 )
+from shapeserve.serving.rollouts.split import Caller, choose
 from shapeserve.serving.sources.external_data import model_bytes
 
 log = logging.getLogger(__name__)
@@ -29,10 +30,10 @@ class ModelEntry:
         """Every worker sees the same events, so all but one are `is_quiet` about them."""
         self.plan = plan
         self.served: ServedModel | None = None
-        self.failure: LoadFailure | None = None  # of the newest version; an older may serve on
+        self.failure: LoadFailure | None = None  # of the default version; another may serve on
         self.summary: Summary | None = None
         self._summarised = WatchedFiles()  # what the summary was made from
-        self.older = OlderVersions(loader)
+        self.others = OtherVersions(loader)
         self._loader, self._is_quiet = loader, is_quiet
         self._is_lazy = is_lazy  # it is not in memory, and loads at its next request
         self._is_gone = False
@@ -66,9 +67,19 @@ class ModelEntry:
         notices = list(self.plan.notices)
         if self.plan.unreadable and self.served:
             notices.append(f"{self.plan.unreadable}; the model stays as it was")
+        for number, failure in self.others.failures().items():
+            notices.append(
+                f"version {number} failed to load, so it gets no traffic: {failure.error}"
+            )
         if summary := self.summary:
             notices += label_notices(summary.labels, summary.signature)
             notices += filter(None, [summary.notice])
+            if summary.why_no_text:
+                notices.append(f"it takes tensors, but no text: {summary.why_no_text}")
+            if summary.why_no_image:
+                notices.append(f"it takes tensors, but no photos: {summary.why_no_image}")
+            if summary.image and (found := summary.image.classifier) and not found.has_names:
+                notices.append("its classes have no names; set `labels` in its settings file")
         if self.served and (why := self.served.loaded.why_uncached):
             notices.append(
                 f"it has no prepared copy, so each worker reads its files: {why} (--cache-dir)"
@@ -85,7 +96,9 @@ class ModelEntry:
         """Start to serve `plan`, with the `prepared` model if given. `again` repeats a load."""
         self.plan = plan
         self._log_notices()
-        self.older.tidy(plan)
+        self.others.follow(plan)
+        if plan.on_trial and self._is_lazy:
+            self._is_lazy, again = False, True
         if plan.target == self._target and not (again and self._loading is None) and not prepared:
             return
         self._stop_loading()
@@ -95,22 +108,22 @@ class ModelEntry:
             self.failure = self.summary = None
             self._log(logging.INFO, "model %r is unloaded")
         elif prepared is not None:
-            self._switch(plan.newest, prepared)
+            self._switch(plan.default, prepared)
         elif self._is_lazy and plan.error is None:
             self._drop()
             self.failure = self.summary = self._size = None
         elif not plan.is_downloading:
-            self._loading = asyncio.create_task(self._load_newest(plan))
+            self._loading = asyncio.create_task(self._load_default(plan))
 
     def close(self) -> None:
         """Requests that hold a lease go on."""
         self._is_gone, self._is_lazy = True, False
         self._stop_loading()
         self._drop()
-        self.older.tidy(None)
+        self.others.follow(None)
 
     def take_out_if_crashing(self) -> None:
-        self.older.drop_crashing()
+        self.others.drop_crashing()
         served, taken_out = self.served, self._loader.taken_out
         if served and (failure := taken_out(served.id, int(served.version), served.loaded.spec)):
             self._drop()
@@ -120,6 +133,7 @@ class ModelEntry:
     async def settled(self) -> None:
         while self._loading is not None:
             await asyncio.wait([self._loading])
+        await self.others.settled()
 
     async def make_resident(self) -> None:
         """If it is only available, load it. All who ask meanwhile wait for the same load."""
@@ -127,7 +141,7 @@ class ModelEntry:
         try:
             while self._is_available:
                 if self._loading is None:
-                    self._loading = asyncio.create_task(self._load_newest(self.plan))
+                    self._loading = asyncio.create_task(self._load_default(self.plan))
                 await asyncio.wait([self._loading])
         finally:
             self._waiting -= 1
@@ -138,7 +152,7 @@ class ModelEntry:
             self.summary, self._summarised = None, WatchedFiles()
         if self.summary is None and self._is_available:
             plan, read = self.plan, self._loader.preparer.summary
-            found = await asyncio.to_thread(read, plan.id, plan.versions[plan.newest])
+            found = await asyncio.to_thread(read, plan.id, plan.versions[plan.default])
             if found and self.summary is None and self.plan.target == plan.target:
                 self.summary, self._summarised = found
 
@@ -154,6 +168,17 @@ class ModelEntry:
             raise NotReady(f"model {id!r} failed to load: {self.failure.error}", model=id)
         raise NotReady(f"model {id!r} is still loading", model=id)
 
+    def choose(self, version: str | None, caller: Caller | None) -> ServedModel | None:
+        """The default or the split's choice. None if the request needs another, or a load."""
+        served = self.served
+        if version is not None:
+            return served if served and version == served.version else None
+        if caller is not None and (split := self.plan.traffic.split):
+            number = choose(split, self.plan.id, caller.routing_key)
+            # The default stands in for one that is not loaded.
+            return (number != self.plan.default and self.others.loaded(number)) or served
+        return served
+
     def number(self, version: str) -> int:
         numbers = {str(number): number for number in self.plan.versions}
         if version not in numbers:
@@ -166,28 +191,28 @@ class ModelEntry:
     async def version(self, version: str | None) -> ServedModel:
         """Any kept version. One that is not in memory is loaded first."""
         while not (self._is_gone or self.plan.unloaded or self._serves(version)):
-            if version is None or self.number(version) == self.plan.newest:
+            if version is None or self.number(version) == self.plan.default:
                 if self.served is not None:
                     await self.settled()
                 await self.make_resident()
                 if version is None or self.served is None or self._serves(version):
                     break
-            if older := await self.older.get(self.plan, self.number(version)):
-                return older
+            if other := await self.others.get(self.plan, self.number(version)):
+                return other
         return self.current()
 
     def _serves(self, version: str | None) -> bool:
         return self.served is not None and version in (None, self.served.version)
 
-    async def _load_newest(self, plan: Plan) -> None:
+    async def _load_default(self, plan: Plan) -> None:
         try:
             if self._slot is None:
-                file = plan.versions[plan.newest].file
+                file = plan.versions[plan.default].file
                 self._claim(self._size or Size(await asyncio.to_thread(model_bytes, file)))
             previous = self.served.loaded if self.served else None
-            loaded = await self._loader.load(plan, plan.newest, previous, is_awaited=self._is_lazy)
-            await self._loader.record_last_good(plan.id, plan.newest, loaded, is_default=True)
-            self._switch(plan.newest, loaded)
+            loaded = await self._loader.load(plan, plan.default, previous, is_awaited=self._is_lazy)
+            await self._loader.record_last_good(plan.id, plan.default, loaded, is_default=True)
+            self._switch(plan.default, loaded)
         except LoadFailure as failure:
             if self.served and plan.has_removed(int(self.served.version), self.served.loaded.spec):
                 self.served = None
@@ -199,7 +224,7 @@ class ModelEntry:
             if failure.retry_at:
                 failure.retry_at = max(failure.retry_at, time.monotonic() + self._backoff)
             level = logging.DEBUG if is_retry else logging.ERROR
-            self._log(level, "model %r: version %d failed to load: %s", plan.newest, failure.error)
+            self._log(level, "model %r: version %d failed to load: %s", plan.default, failure.error)
         finally:
             if self._loading is asyncio.current_task():
                 self._loading, self._is_lazy = None, False
@@ -227,7 +252,8 @@ class ModelEntry:
         self._loader.residency.confirm(slot, loaded.size)
 
     def _evict(self) -> bool:
-        if self.served is None or self.served.leases or self._loading or self._waiting:
+        is_needed = self._loading or self._waiting or self.plan.on_trial
+        if self.served is None or self.served.leases or is_needed:
             return False
         self._loader.metrics.meter(self.plan.id, self.served.version).evicted()
         self._drop()

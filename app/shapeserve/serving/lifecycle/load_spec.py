@@ -1,6 +1,7 @@
 """All that decides how one version of a model loads."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from shapeserve.formats.model_file import ModelFile
 from shapeserve.formats.readers import FileReader, Reader
@@ -17,15 +18,17 @@ class LoadSpec:
     """Equal specs give the same model."""
 
     file: UserFile
-    uploaded: bool = False
+    is_alone: bool = False  # whether it may refer to no file in its folder
     settings: ModelSettings = field(default_factory=ModelSettings)
     resize: StoredResize | None = None
+    text_files: tuple[Path, ...] = ()  # a load watches their content
+    image_files: tuple[Path, ...] = ()  # likewise
 
     def reader(self, copy: PreparedCopy | None = None) -> Reader:
         """Of the prepared copy, or else of the user's own files."""
         if copy is not None:
-            return CopyReader(copy, is_named=not self.uploaded)
-        return FileReader(self.file.path, alone=self.uploaded, beside=dict(self.file.beside))
+            return CopyReader(copy, is_named=not self.is_alone)
+        return FileReader(self.file.path, alone=self.is_alone, beside=dict(self.file.beside))
 
     def open(self, reader: Reader, keys: tuple[bytes, ...]) -> ModelFile:
         interface = self.settings.declared.interface if self.settings.declared else None

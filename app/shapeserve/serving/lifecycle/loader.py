@@ -20,10 +20,13 @@ from shapeserve.serving.lifecycle.served_model import (
     Trial,
     retry_time,
 )
+from shapeserve.serving.lifecycle.served_text import ServedText
+from shapeserve.serving.metrics.meter import Meter
 from shapeserve.serving.metrics.shared import Metrics
 from shapeserve.serving.scheduling.batcher import Batcher
 from shapeserve.serving.scheduling.contention import Contention
 from shapeserve.serving.scheduling.scheduler import QueueLimits, Scheduler, Supervision
+from shapeserve.serving.scheduling.text_batcher import TextBatcher
 from shapeserve.serving.supervision.crashes import Crashes, crash_key
 from shapeserve.serving.supervision.watchdog import Watchdog
 from shapeserve.serving.supervision.worker_status import model_label
@@ -74,6 +77,20 @@ class Loader:
             raise failure
         with self.watchdog.status.loading():
             loaded = await self._load(plan.id, spec, previous, afresh)
+        if (
+            previous
+            and previous.text
+            and previous.spec.file == spec.file
+            and (why := loaded.summary.why_no_text)
+        ):
+            # A file beside the model has gone bad, so what was loaded serves on.
+            raise LoadFailure(InvalidSettings(f"it would take no text: {why}"), loaded.watched)
+        if previous and previous.summary.image and (why := loaded.summary.why_no_image):
+            same_files = replace(previous.spec, image_files=spec.image_files) == spec
+            if same_files:  # likewise; but a resize, or another model, may well take no photos
+                raise LoadFailure(
+                    InvalidSettings(f"it would take no photos: {why}"), loaded.watched
+                )
         if not is_awaited:
             await asyncio.to_thread(warm_up, loaded)
         return loaded
@@ -116,7 +133,7 @@ class Loader:
             with self.watchdog.status.loading():
                 found = await asyncio.to_thread(self.preparer.open_accepted, plan.id, number)
         if found and number is None and plan.has_removed(found[0], found[1].spec):
-            return await self.load_last_good(plan, plan.newest)
+            return await self.load_last_good(plan, plan.default)
         return None if found and self.taken_out(plan.id, found[0], found[1].spec) else found
 
     async def record_last_good(
@@ -129,6 +146,24 @@ class Loader:
                 self.needs_sweep = True
 
     def serve(self, id: str, number: int, loaded: LoadedModel, slot: Slot) -> ServedModel:
+        (meter := self.metrics.meter(id, str(number))).loaded()
+        return self._serve(id, number, loaded, slot, meter, self._contention)
+
+    def serve_copies(self, served: ServedModel, slot: Slot) -> ServedModel:
+        """The same model as a shadow. No metric counts its runs, and none is on the event loop."""
+        text = served.loaded.text and replace(served.loaded.text, latency_program=None)
+        loaded = replace(served.loaded, latency_program=None, text=text)
+        return self._serve(served.id, int(served.version), loaded, slot, Meter.unread(), None)
+
+    def _serve(
+        self,
+        id: str,
+        number: int,
+        loaded: LoadedModel,
+        slot: Slot,
+        meter: Meter,
+        contention: Contention | None,
+    ) -> ServedModel:
         own, server = loaded.spec.settings, self._settings
         limits = QueueLimits(
             own.max_batch_size or server.max_batch_size,
@@ -138,14 +173,16 @@ class Loader:
             own.default_priority or math.inf,
         )
         footprint = Footprint(loaded.program, server.max_tensor_bytes, self.watchdog.max_run_bytes)
-        batcher = Batcher(loaded.program, loaded.batching, loaded.padding, footprint)
+        batcher = Batcher(
+            loaded.program, loaded.latency_program, loaded.batching, loaded.padding, footprint
+        )
         label = model_label(crash_key(id, number, loaded.spec), id, number)
         if loaded.hooks is not None:
             loaded.hooks.supervision = self.watchdog.status, label
         supervision = Supervision(self.watchdog, id, label)
-        meter = self.metrics.meter(id, str(number))
-        meter.loaded()
-        scheduler = Scheduler(
-            batcher, loaded.latency_program, limits, meter, self._contention, supervision
-        )
-        return ServedModel(id, str(number), loaded, scheduler, slot)
+        scheduler, text = Scheduler(batcher, limits, meter, contention, supervision), None
+        if loaded.text is not None:
+            texts = TextBatcher(loaded.text, loaded.program.origin.context.threads or 1)
+            queue = Scheduler(texts, limits, meter.for_texts(), contention, supervision)
+            text = ServedText(id, str(number), own, loaded.text, queue, meter)
+        return ServedModel(id, str(number), loaded, scheduler, slot, text)

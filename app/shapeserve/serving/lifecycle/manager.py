@@ -23,7 +23,8 @@ from shapeserve.serving.lifecycle.loader import Loader
 from shapeserve.serving.lifecycle.served_model import LoadedModel, LoadFailure, ServedModel
 from shapeserve.serving.peers.membership import Membership
 from shapeserve.serving.peers.worker_group import WorkerGroup
-from shapeserve.serving.servable import Lease, Servable
+from shapeserve.serving.rollouts.split import Caller
+from shapeserve.serving.servable import Lease
 from shapeserve.serving.sources.events import ScanTimer
 from shapeserve.serving.sources.external_data import model_bytes
 from shapeserve.serving.sources.source import ModelFiles, Source
@@ -149,22 +150,19 @@ class ModelManager:
         await entry.settled()
         return await entry.version(version)
 
-    async def acquire(self, id: str | None, version: str | None) -> Lease:
+    async def acquire(
+        self, id: str | None, version: str | None, caller: Caller | None = None
+    ) -> Lease:
+        if (entry := self.known(id)) and (served := entry.choose(version, caller)):
+            return served.acquire()
         # The wait gets a task of its own, because the fast path calls this outside any.
-        lease = self.acquire_loaded(id, version)
-        return lease or (await asyncio.create_task(self.get(id, version))).acquire()
+        return (await asyncio.create_task(self.get(id, version))).acquire()
 
-    def acquire_loaded(self, id: str | None, version: str | None) -> Lease | None:
-        """A lease on the default version, if that is the one asked for and it is loaded."""
+    def known(self, id: str | None) -> ModelEntry | None:
         try:
-            served = self.entry(id).served
+            return self.entry(id)
         except (InvalidRequest, NotFound, NotReady):
             return None
-        return served.acquire() if served and version in (None, served.version) else None
-
-    def is_default(self, servable: Servable) -> bool:
-        """Whether it answers the requests for its id that name no version."""
-        return (entry := self.entries.get(servable.id)) is not None and entry.served is servable
 
     async def refresh(self, *, patient: bool = False, prepared: LoadedModel | None = None) -> None:
         """Read the source and the state, and start whatever loads they call for."""
@@ -190,7 +188,7 @@ class ModelManager:
                 for id, plan in plans.items()
             }
             for id, plan in plans.items():
-                fits = prepared and plan.target == (plan.newest, prepared.spec, None)
+                fits = prepared and plan.target == (plan.default, prepared.spec, None)
                 self.entries[id].follow(
                     plan, again=id in stale, prepared=prepared if fits else None
                 )
@@ -199,7 +197,7 @@ class ModelManager:
     async def _to_load_at_once(self, plans: list[Plan]) -> set[str]:
         if self.settings.load == "on-demand" or not plans:
             return set()
-        files = {plan.id: plan.versions[plan.newest].file for plan in plans if not plan.unloaded}
+        files = {plan.id: plan.versions[plan.default].file for plan in plans if not plan.unloaded}
         that_fit = self.loader.residency.that_fit
         fitting = await asyncio.to_thread(that_fit, [*files], lambda id: model_bytes(files[id]))
         return fitting | {plan.id for plan in plans if plan.unloaded}
@@ -283,11 +281,11 @@ class ModelManager:
                     log.exception("could not check the models for changes")
 
     def _tidy(self) -> bool:
-        """Drop idle older versions, and say whether anything waits for the next scan."""
+        """Drop idle versions, and say whether anything waits for the next scan."""
         is_waiting = bool(self.state_problem or self._source.problem)
         for entry in self.entries.values():
-            if entry.older:
-                entry.older.tidy(entry.plan)
+            if entry.others or entry.plan.on_trial:
+                entry.others.follow(entry.plan)
             if entry.plan.is_downloading or (entry.failure and entry.failure.is_due):
                 is_waiting = True
         return is_waiting

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import shutil
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -25,7 +26,7 @@ from shapeserve.runtime.samples import Sample, run_all, time_limit
 from shapeserve.serving.cache import pickling
 from shapeserve.serving.cache.draft import CannotStore, Draft
 from shapeserve.serving.cache.model_cache import ModelCache
-from shapeserve.serving.cache.prepared_copy import ANALYSIS_FILE, PreparedCopy
+from shapeserve.serving.cache.prepared_copy import ANALYSIS_FILE, TEXT_GRAPH, PreparedCopy
 from shapeserve.serving.config.settings import Settings
 from shapeserve.serving.hooks import load_hooks
 from shapeserve.serving.lifecycle.building import build, context_of, open_program
@@ -41,6 +42,8 @@ from shapeserve.serving.lifecycle.served_model import (
 )
 from shapeserve.serving.scheduling.latency_session import with_more_threads
 from shapeserve.serving.sources.external_data import model_bytes
+from shapeserve.tasks.images.formats import can_decode
+from shapeserve.tasks.text.tokenizer import library_version
 
 log = logging.getLogger(__name__)
 
@@ -107,7 +110,8 @@ class Preparer:
 
     def _key(self, spec: LoadSpec) -> str:
         unstamped = replace(spec, file=replace(spec.file, stamp=None))
-        return self.cache.key(unstamped, self._settings.device, self._settings.batching)
+        extras = library_version() if spec.text_files else None, can_decode()
+        return self.cache.key(unstamped, self._settings.device, self._settings.batching, extras)
 
     def _open_found(
         self, id: str, spec: LoadSpec, previous: LoadedModel | None, watched: WatchedFiles
@@ -146,7 +150,8 @@ class Preparer:
         context = context_of(spec, self._settings)
         origin = replace(stored.program.origin, file=file, context=context, cipher=cipher)
         program = replace(stored.program, origin=origin)
-        if previous and not saved and previous.program.variant == program.variant:
+        is_same = previous and previous.program.variant == program.variant and not program.int8
+        if previous and is_same and not saved:
             engine = previous.program.engine
         else:
             engine = start_engine(saved or program.graph(), context)
@@ -156,6 +161,12 @@ class Preparer:
         if spec.settings.hooks and hooks is None:
             hooks = load_hooks(stored.hooks_source, Path(spec.settings.hooks))
         private = min((found.folder / GRAPH_FILE).stat().st_size, size) if saved else size
+        latency_program, text = self._latency_program(program, spec, saved, size), stored.text
+        if text is not None:
+            threads = replace(context, threads=self._settings.lone_threads)
+            text = text.opened(
+                program, found.folder / TEXT_GRAPH, threads if latency_program else None
+            )
         return replace(
             stored,
             spec=spec,
@@ -163,9 +174,10 @@ class Preparer:
             program=program,
             padding=stored.padding.on(engine) if stored.padding else None,
             hooks=hooks,
-            latency_program=self._latency_program(program, spec, saved, size),
+            text=text,
+            latency_program=latency_program,
             copy=found,
-            size=Size(size - private, private),
+            size=Size(size - private, private + (text.private_bytes(size) if text else 0)),
         )
 
     def _analysis(self, found: PreparedCopy) -> tuple[LoadedModel, Cipher | None] | None:
@@ -226,8 +238,12 @@ class Preparer:
             reader = draft.add_model(spec.file.path, spec.reader())
             file = spec.open(reader, self._settings.model_keys)
             program = open_program(file, context, watched, draft.folder)
-        built = build(program, spec, self._settings, watched, previous)
+        built = build(program, spec, self._settings, watched, previous, draft.folder / TEXT_GRAPH)
         draft.add_inputs(watched)
+        if base and previous and built.text is previous.text:
+            draft.share_text_graph(base)
+        elif built.text is None:
+            shutil.rmtree(draft.folder / TEXT_GRAPH, ignore_errors=True)
 
         if base and built.program.engine.is_mapped:
             draft.share_graph(base)
@@ -251,6 +267,7 @@ class Preparer:
             built = replace(self._build(spec, previous, watched), why_uncached="it cannot be read")
         size = model_bytes(spec.file)
         latency_program = self._latency_program(built.program, spec, None, size)
+        size += built.text.private_bytes(size) if built.text else 0
         return replace(built, latency_program=latency_program, size=Size(0, size))
 
     def _latency_program(
@@ -262,6 +279,11 @@ class Preparer:
 
 def warm_up(loaded: LoadedModel) -> None:
     """A first run is slow. A model whose sample does not run is served all the same."""
+    if text := loaded.text:  # its other graph stays out of memory until tensors are sent
+        for each in filter(None, (text.program, text.latency_program)):
+            with time_limit(_WARM_UP_SECONDS) as control, suppress(InferenceFailed):
+                each.run([text.tokenizer.sample(min(each.description.max_tokens, 8))], control)
+        return
     for program in filter(None, (loaded.program, loaded.latency_program)):
         with time_limit(_WARM_UP_SECONDS) as control, suppress(InferenceFailed):
             feeds = loaded.sample.require().feeds()

@@ -51,7 +51,7 @@ class Residency:
 
     def __init__(self, max_bytes: int, group: WorkerGroup) -> None:
         self.max_bytes, self._group, self._wakeups = max_bytes, group, Wakeups(group.size)
-        self._regions = np.frombuffer(mmap.mmap(-1, group.size * _REGION.itemsize), _REGION)
+        self._regions = np.frombuffer(mmap.mmap(-1, group.slots * _REGION.itemsize), _REGION)
         self._slots: dict[Slot, int] = {}
         self._free: list[int] = []
         self._loaded: tuple[int, set[int]] = (0, set())

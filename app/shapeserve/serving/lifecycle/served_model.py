@@ -1,13 +1,14 @@
 """The results of a load: a model that is ready to serve, or a failure."""
 
 import time
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from shapeserve.errors import ShapeserveError
+from shapeserve.errors import InvalidRequest, ShapeserveError
 from shapeserve.files import Stamp, stamp
+from shapeserve.graph.int8 import Measured
 from shapeserve.runtime.batching.padding import PaddingProbe
 from shapeserve.runtime.batching.safety import Verdict
 from shapeserve.runtime.program import Program
@@ -17,8 +18,15 @@ from shapeserve.serving.cache.prepared_copy import PreparedCopy
 from shapeserve.serving.hooks import Hooks
 from shapeserve.serving.lifecycle.load_spec import LoadSpec
 from shapeserve.serving.lifecycle.residency import Size, Slot
+from shapeserve.serving.lifecycle.served_text import ServedText
 from shapeserve.serving.scheduling.scheduler import Scheduler
 from shapeserve.serving.servable import Lease, Servable
+from shapeserve.tasks.images.description import ImageDescription
+from shapeserve.tasks.images.files import NEEDS_DESCRIPTION
+from shapeserve.tasks.tables.layout import Layout
+from shapeserve.tasks.text.description import Description
+from shapeserve.tasks.text.model import TextModel
+from shapeserve.tasks.text.options import Task
 from shapeserve.tensors.signature import Signature
 
 _QUIET_NS = 500_000_000
@@ -86,7 +94,13 @@ class Summary:
     cpu_operators: list[str]
     is_encrypted: bool
     has_hooks: bool
+    columns: dict[str, tuple[str, ...]]  # from the settings or the metadata, by input
     notice: str | None
+    text: Description | None
+    why_no_text: str | None  # if it has a tokenizer and takes tokens
+    image: ImageDescription | None
+    why_no_image: str | None  # if something describes its photos
+    int8: Measured | None
 
 
 @dataclass(frozen=True)
@@ -100,6 +114,7 @@ class LoadedModel:
     padding: PaddingProbe | None
     hooks_source: bytes
     hooks: Hooks | None
+    text: TextModel | None
     latency_program: Program | None = None  # the same, on more threads
     copy: PreparedCopy | None = None
     why_uncached: str | None = None  # if it has no copy
@@ -121,15 +136,50 @@ class ServedModel:
     """One version of a model with its queue. This is the `Servable` that requests reach."""
 
     def __init__(
-        self, id: str, version: str, loaded: LoadedModel, scheduler: Scheduler, slot: Slot
+        self,
+        id: str,
+        version: str,
+        loaded: LoadedModel,
+        scheduler: Scheduler,
+        slot: Slot,
+        text: ServedText | None,
     ) -> None:
-        self.id, self.version, self.loaded = id, version, loaded
+        self.id, self.version, self.loaded, self._text = id, version, loaded, text
         self.signature, self.settings = loaded.program.signature, loaded.spec.settings
         self.hooks = loaded.hooks
-        own = {name: spec.labels for name, spec in self.signature.outputs.items() if spec.labels}
-        self.labels: Mapping[str, Sequence[str] | Sequence[int]] = {**own, **loaded.summary.labels}
+        self.labels = self.signature.labels(loaded.summary.labels)
         self.leases, self.last_used = 0, slot.last_used
         self.check_room, self.submit = scheduler.check_room, scheduler.submit
+
+    def text(self, task: Task) -> ServedText:
+        if self._text is None and self.loaded.summary.image:
+            raise InvalidRequest(
+                f"model {self.id!r} takes photos, not text",
+                hint="send a photo's bytes as the body, or as a file of a form; in Python, give "
+                "a Path or bytes. No path or URL is fetched",
+            )
+        if self._text is None:
+            why = self.loaded.summary.why_no_text or (
+                "that needs an input 'input_ids', and tokenizer.json and config.json beside it"
+            )
+            raise InvalidRequest(f"model {self.id!r} takes no text: {why}")
+        if not (described := self._text.description).serves(task):
+            raise InvalidRequest(f"model {self.id!r} cannot {task}: its task is {described.task}")
+        return self._text
+
+    def image(self) -> ImageDescription:
+        if (summary := self.loaded.summary).image:
+            return summary.image
+        why = summary.why_no_image or NEEDS_DESCRIPTION
+        if self._text is not None:
+            why = 'it takes text, as JSON such as {"inputs": ["a text"]}'
+        elif not summary.why_no_image and self.layout.width:
+            why += "; send a table as the body itself, and not in a form"
+        raise InvalidRequest(f"model {self.id!r} takes no photos: {why}")
+
+    @cached_property
+    def layout(self) -> Layout:
+        return self.settings.layout(self.signature, self.loaded.program.origin.columns)
 
     def acquire(self) -> Lease:
         """It is its own lease, since an object for each request would slow a small model."""

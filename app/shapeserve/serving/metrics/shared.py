@@ -10,7 +10,7 @@ import weakref
 import numpy as np
 
 from shapeserve.serving.metrics.counts import BLOCK, Counts, Label, label_of
-from shapeserve.serving.metrics.meter import DEPTH_AT, MODEL_CELLS, Meter
+from shapeserve.serving.metrics.meter import DEPTHS, MODEL_CELLS, Meter
 from shapeserve.tensors.dtypes import Array
 
 _MAX_BLOCKS = 8192  # later meters count under the empty name; untouched pages cost nothing
@@ -21,8 +21,9 @@ _REGION = np.dtype([("used", "i8"), ("restarts", "i8"), ("blocks", BLOCK, _MAX_B
 class Metrics:
     """Make it before forking; then each worker calls `claim` with its own slot."""
 
-    def __init__(self, workers: int = 1) -> None:
-        self._regions = np.frombuffer(mmap.mmap(-1, workers * _REGION.itemsize), _REGION)
+    def __init__(self, workers: int = 1, slots: int = 1) -> None:
+        self._workers = workers
+        self._regions = np.frombuffer(mmap.mmap(-1, slots * _REGION.itemsize), _REGION)
         self._regions["used"] = 1
         self.claim(0)
 
@@ -33,11 +34,13 @@ class Metrics:
 
     def worker_died(self, slot: int) -> None:
         self._regions["restarts"][slot] += 1
-        self._blocks(slot)["cells"][:, DEPTH_AT] = 0
+        self._blocks(slot)["cells"][:, DEPTHS] = 0
 
     def meter(self, model: str, version: str = "") -> Meter:
         """Only for ids that exist, or a caller could make up labels. "" is for all the others."""
         if (meter := self._meters.get((model, version))) is None:
+            if len(model.encode()) > BLOCK["name"].itemsize:  # cut short, it could be another's
+                return self._meters["", ""]
             if (block := self._idle_block(model)) is not None:
                 block["inherited"] = block["cells"][:MODEL_CELLS]
                 block["cells"][MODEL_CELLS:] = 0
@@ -67,7 +70,7 @@ class Metrics:
     def counts(self) -> Counts:
         """A view, whose cells go on counting."""
         blocks = [self._blocks(slot) for slot in range(len(self._regions))]
-        return Counts(blocks, len(blocks), int(self._regions["restarts"].sum()))
+        return Counts(blocks, self._workers, int(self._regions["restarts"].sum()))
 
     def _blocks(self, slot: int) -> Array:
         blocks: Array = self._regions["blocks"][slot][: self._regions["used"][slot]]

@@ -11,10 +11,13 @@ _STARTING, _SETTLED, _REPLACED = range(3)
 
 
 class Wakeups:
-    """A pipe for each worker, through which the others wake it. Make it before forking."""
+    """A pipe for each slot, through which the other workers wake its own. Make it before forking.
 
-    def __init__(self, size: int) -> None:
-        self._pipes = [os.pipe() for _ in range(size)] if size > 1 else []
+    A lone worker has none. While it drains, it and its replacement follow each other by polling.
+    """
+
+    def __init__(self, workers: int) -> None:
+        self._pipes = [os.pipe() for _ in range(workers + 1)] if workers > 1 else []
         for end in (end for pipe in self._pipes for end in pipe):
             os.set_blocking(end, False)
 
@@ -41,24 +44,29 @@ class Wakeups:
 
 
 class WorkerGroup:
-    """Make it before forking; each worker then joins with its slot. By default, one process."""
+    """Make it before forking; each worker then joins with its slot. By default, one process.
+
+    The last slot starts as a spare, so that a replacement can run beside a worker that drains.
+    """
 
     def __init__(self, size: int = 1) -> None:
-        self.size, self.slot = size, 0
+        self.size, self.slots, self.slot = size, size + 1, 0
+        self.leader = 0  # a slot
         self._token = secrets.token_hex(8)
-        self._stages, self._is_following = mmap.mmap(-1, size), mmap.mmap(-1, size)
+        self._stages, self._is_following = mmap.mmap(-1, self.slots), mmap.mmap(-1, self.slots)
+        self.make_spare(size)
         self._accepts_until = memoryview(mmap.mmap(-1, 8)).cast("d")
         self._wakeups = Wakeups(size)  # to look for a change now, and not at the next poll
 
     @property
     def name(self) -> str:
-        """Unique among all workers of all servers. A replacement has the same."""
+        """Unique among all workers of all servers."""
         return f"{self._token}-{self.slot}"
 
     @property
     def is_leader(self) -> bool:
         """Whether this worker logs the events that every worker sees."""
-        return self.slot == 0
+        return self.slot == self.leader
 
     @property
     def is_replacement(self) -> bool:
@@ -84,6 +92,10 @@ class WorkerGroup:
         """Record that this worker's first loads have ended."""
         self._stages[self.slot] = _SETTLED
 
+    def make_spare(self, slot: int) -> None:
+        """Called by the supervisor. Nobody waits for that slot's worker to load, or to serve."""
+        self._stages[slot] = _REPLACED
+
     def worker_died(self, slot: int) -> bool:
         """Called by the supervisor. Says whether the worker had got as far as serving."""
         self._is_following[slot] = False
@@ -106,7 +118,7 @@ class WorkerGroup:
         return name.startswith(f"{self._token}-")
 
     def other_names(self) -> set[str]:
-        others = (slot for slot in range(self.size) if slot != self.slot)
+        others = (slot for slot in range(self.slots) if slot != self.slot)
         return {f"{self._token}-{slot}" for slot in others if self._is_following[slot]}
 
     def wake_others(self) -> None:

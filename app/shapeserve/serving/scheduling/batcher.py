@@ -1,53 +1,81 @@
 """Decide which requests may share a run, merge their inputs, and split the outputs."""
 
-import time
-from collections.abc import Hashable
+from collections.abc import Iterable
 from functools import partial
+from itertools import chain
 
 import numpy as np
 
 from shapeserve.engine import RunControl
-from shapeserve.errors import DeviceLost, InferenceFailed
+from shapeserve.errors import InferenceFailed
 from shapeserve.runtime.batching.padding import PaddingProbe
 from shapeserve.runtime.batching.safety import Verdict, holds_at
 from shapeserve.runtime.footprint import Footprint
 from shapeserve.runtime.program import Program
-from shapeserve.serving.scheduling.backlog import Waiter
+from shapeserve.serving.scheduling.batching import (
+    HOP_SECONDS,
+    Batch,
+    CostsOf,
+    QueuedRequest,
+    RowShapes,
+    execute_halving,
+)
 from shapeserve.serving.scheduling.shape_checks import ShapeChecks
-from shapeserve.serving.servable import Deliver, Outcome
+from shapeserve.serving.servable import Outcome
 from shapeserve.tensors.signature import Tensors
 
-RowShapes = tuple[tuple[int, ...], ...]
-
-
-class QueuedRequest(Waiter):
-    """One request's checked feeds. `deliver` is None once nobody waits for the outcome."""
-
-    __slots__ = ("deliver", "feeds", "id", "kind", "length", "outputs", "rows", "shapes")
-
-    def __init__(
-        self, id: bytes, priority: float, feeds: Tensors, outputs: tuple[str, ...], deliver: Deliver
-    ) -> None:
-        self.id, self.priority, self.feeds, self.outputs = id, priority, feeds, outputs
-        self.deliver: Deliver | None = deliver
-        self.queued_at = time.perf_counter()
-        self.kind: Hashable = None  # requests of one kind cost the same for each row
-        self.shapes: RowShapes = ()  # past axis 0, if it may share a run with others of its kind
-        self.rows = 1
-        self.length: int | None = None  # if it may be padded
+# Past these, a batch keeps its first request waiting for its last, and takes much memory.
+_BATCH_SECONDS = 0.1
+_BATCH_BYTES = 64 << 20
 
 
 class Batcher:
+    has_started = False
+
     def __init__(
-        self, program: Program, verdict: Verdict, probe: PaddingProbe | None, footprint: Footprint
+        self,
+        program: Program,
+        latency_program: Program | None,
+        verdict: Verdict,
+        probe: PaddingProbe | None,
+        footprint: Footprint,
     ) -> None:
-        self._footprint = footprint
-        self.program, inputs = program, program.signature.main_inputs
+        self._program, self._latency_program, self._footprint = program, latency_program, footprint
+        self.on_cpu = program.engine.device.is_cpu
+        self.cost_follows_shape = program.origin.cost_follows_shape
+        self.has_latency_session = latency_program is not None
+        inputs = program.signature.main_inputs
         self._inputs = [spec.name for spec in inputs] if verdict.enabled else []
         self._padding = probe.padding if probe else None
         self._every_shape = verdict.every_shape
-        self.merges_any_shape = verdict.every_shape and probe is None
+        self._merges_any_shape = verdict.every_shape and probe is None
         self._checks = ShapeChecks(partial(_may_merge, program, verdict, probe))
+
+    def next_batch(
+        self, waiting: Iterable[QueuedRequest], max_rows: int, costs_of: CostsOf, wide: bool
+    ) -> Batch:
+        first = next(rest := iter(waiting))
+        requests, rows = [first], first.rows
+        if not first.shapes or (second := next(rest, None)) is None:
+            return requests, requests, rows, rows
+        costs = costs_of(first.kind)
+        row_bytes = sum([array.nbytes for array in first.feeds.values()]) / first.rows
+        limit = min(
+            max_rows,
+            max(costs.batch_rows(wide), costs.rows_within(HOP_SECONDS)),
+            _BATCH_BYTES / row_bytes,
+            costs.rows_within(_BATCH_SECONDS),
+        )
+        for request in chain([second], rest):
+            if rows + 1 > limit:
+                break
+            if request.kind != first.kind or rows + request.rows > limit:
+                continue
+            # `&` and not `and`, so that the checks of both shapes start.
+            if self._merges_any_shape or self.may_merge(first) & self.may_merge(request):
+                requests.append(request)
+                rows += request.rows
+        return requests, requests, rows, rows
 
     def may_merge(self, request: QueuedRequest) -> bool:
         """Call when another of its kind waits. The first call for a shape starts its check."""
@@ -81,26 +109,23 @@ class Batcher:
         request.kind = ("alone", request.outputs, *shapes)
 
     def execute(
-        self, program: Program, batch: list[QueuedRequest], control: RunControl | None
+        self, batch: list[QueuedRequest], control: RunControl | None, wide: bool
     ) -> list[Outcome]:
-        """Halves a failing batch until the requests at fault have failed alone."""
-        try:
-            if len(batch) == 1:
-                if control is not None:  # a run on the event loop is of a size that has run before
-                    self._footprint.check(batch[0].feeds, batch[0].outputs)
-                return [program.execute(batch[0].feeds, batch[0].outputs, control)]
+        program = (wide and self._latency_program) or self._program
+        return execute_halving(batch, control, partial(self._execute, program, control))
+
+    def _execute(
+        self, program: Program, control: RunControl | None, batch: list[QueuedRequest]
+    ) -> list[Outcome]:
+        if len(batch) > 1:
             return self._execute_joined(program, batch, control)
-        except Exception as error:
-            is_stopped = isinstance(error, DeviceLost) or (control is not None and control.stopped)
-            if len(batch) == 1 and isinstance(error, InferenceFailed) and not is_stopped:
-                return [_bare(program.explain(error, batch[0].feeds))]
-            if len(batch) == 1 or is_stopped:
-                return [_bare(error)] * len(batch)
-        half = len(batch) // 2
-        return [
-            *self.execute(program, batch[:half], control),
-            *self.execute(program, batch[half:], control),
-        ]
+        feeds, outputs = batch[0].feeds, batch[0].outputs
+        if control is not None:  # a run on the event loop is of a size that has run before
+            self._footprint.check(feeds, outputs)
+        try:
+            return [program.execute(feeds, outputs, control)]
+        except InferenceFailed as error:
+            raise error if control and control.stopped else program.explain(error, feeds) from None
 
     def _execute_joined(
         self, program: Program, batch: list[QueuedRequest], control: RunControl | None
@@ -113,7 +138,7 @@ class Batcher:
             feeds[name] = padding.join(name, arrays, length) if padding else np.concatenate(arrays)
         if control is not None:
             self._footprint.check(feeds, batch[0].outputs)
-        results = program.execute(feeds, batch[0].outputs, control)
+        results = program.execute_merged(feeds, batch[0].outputs, control)
         rows = len(feeds[name])
         parts: list[Tensors] = [{} for _ in batch]
         for name, result in results.items():
@@ -126,12 +151,6 @@ class Batcher:
                 own = result[start : (start := start + request.rows)]
                 part[name] = padding.trim(name, own, request.length or 0) if padding else own
         return [*parts]
-
-
-def _bare(error: Exception) -> Exception:
-    """Without the frames, which would keep the batch's arrays alive."""
-    error.__cause__ = error.__context__ = None
-    return error.with_traceback(None)
 
 
 def _may_merge(

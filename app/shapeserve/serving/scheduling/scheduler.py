@@ -9,18 +9,17 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import NamedTuple
 
 from shapeserve.engine import RunControl
-from shapeserve.errors import DeviceLost
+from shapeserve.errors import DeviceLost, OutOfMemory
 from shapeserve.host import thread_clock
-from shapeserve.runtime.program import Program
 from shapeserve.serving.metrics.meter import Meter
 from shapeserve.serving.scheduling.backlog import Backlog
-from shapeserve.serving.scheduling.batcher import Batcher, QueuedRequest
+from shapeserve.serving.scheduling.batching import HOP_SECONDS, Batching, QueuedRequest
 from shapeserve.serving.scheduling.contention import Contention
 from shapeserve.serving.scheduling.cost_model import CostModel
 from shapeserve.serving.servable import Cancel, Deliver, Outcome, RequestInfo
@@ -29,14 +28,9 @@ from shapeserve.tensors.signature import Tensors
 
 log = logging.getLogger(__name__)
 
-# A hop to a thread costs about this much, so cheaper runs always stay on the event loop.
-_HOP_SECONDS = 0.0003
 # A model that has the worker to itself may hold the loop this long: only probes wait for it.
 _UNSHARED_LOOP_SECONDS = 0.02
 _GATHER_SECONDS = 0.01  # large bodies make the loop's turns long
-# Past these, a batch keeps its first request waiting for its last, and takes much memory.
-_BATCH_SECONDS = 0.1
-_BATCH_BYTES = 64 << 20
 _MAX_KINDS = 1024
 _MAX_MODELS_RUNNING = 64
 
@@ -59,7 +53,7 @@ class Supervision(NamedTuple):
 
 class _Run(NamedTuple):
     requests: list[QueuedRequest]
-    rows: int
+    size: int  # in rows, or in tokens
     costs: CostModel
     wide: bool  # on the session with more threads
     inline: bool  # on the event loop
@@ -70,22 +64,22 @@ class _Run(NamedTuple):
 class Scheduler:
     def __init__(
         self,
-        batcher: Batcher,
-        latency_program: Program | None,
+        batcher: Batching,
         limits: QueueLimits,
         meter: Meter,
-        contention: Contention,
+        contention: Contention | None,
         supervision: Supervision,
     ) -> None:
+        """With no `contention` it runs in the background, and has no part in others' choices."""
         self._watchdog, self._model, self._label = supervision
         self._status = self._watchdog.status
-        self._batcher, self._latency_program, self._limits = batcher, latency_program, limits
-        self._meter, self._contention = meter, contention
-        self._on_cpu = on_cpu = batcher.program.engine.device.is_cpu
+        self._batcher, self._limits = batcher, limits
+        self._meter, self._contention = meter, contention or Contention()
+        self._on_cpu = on_cpu = batcher.on_cpu
         # A thread's own time leaves out waits for the GIL and for a core, but also for a GPU.
         self._clock = thread_clock() if on_cpu else time.perf_counter
         # A run on the loop cannot be stopped, and while a GPU works the loop should decode.
-        self._may_inline = on_cpu and batcher.program.origin.cost_follows_shape
+        self._may_inline = on_cpu and batcher.cost_follows_shape and contention is not None
         self._loop = asyncio.get_running_loop()
         self._lock = threading.Lock()  # run threads take their next batch themselves
         self._backlog = Backlog[QueuedRequest](limits.max_queue, partial(_refuse, self._loop))
@@ -124,18 +118,19 @@ class Scheduler:
         if alone and self._idle_instances and not self._waiting and (run := self._brief(request)):
             self._run_inline(run)
             self._contention.has_loop_to_itself(self, request.queued_at)
-            self._meter.started(run.rows, [0.0])
+            self._meter.started(request.rows, [0.0])
         else:
-            backlog = self._backlog
-            if len(self._waiting) >= backlog.most or backlog.max_delay or info.stated_deadline:
-                self.check_room(info.priority, info.stated_deadline)
-            with self._lock:
-                backlog.add(request)
-                self._meter.set_depth(len(self._waiting))
-                if self._idle_instances:
-                    self._idle_instances -= 1
-                    self._loop.call_soon(self._gather)
+            self.check_room(info.priority, info.stated_deadline)
+            self._enqueue(request)
         return partial(self._cancel, request)
+
+    def _enqueue(self, request: QueuedRequest) -> None:
+        with self._lock:
+            self._backlog.add(request)
+            self._meter.set_depth(len(self._waiting))
+            if self._idle_instances:
+                self._idle_instances -= 1
+                self._loop.call_soon(self._gather)
 
     def _cancel(self, request: QueuedRequest) -> None:
         """Also stops a run that no other request needs."""
@@ -145,14 +140,14 @@ class Scheduler:
                 self._backlog.leave(request, time.perf_counter())
                 self._meter.set_depth(len(self._waiting))
             for control, requests in self._running.items():
-                if not any(other.deliver for other in requests):
+                if not any(other.is_awaited for other in requests):
                     control.stop()
 
     # Choosing a run
 
     def _brief(self, request: QueuedRequest) -> _Run | None:
         costs = self._costs.get(request.kind) if self._may_inline else None
-        if costs and (costs.seconds(request.rows, False) or _HOP_SECONDS) < _HOP_SECONDS:
+        if costs and (costs.seconds(request.rows, False) or HOP_SECONDS) < HOP_SECONDS:
             return _Run([request], request.rows, costs, False, True, True)
         return None
 
@@ -168,55 +163,32 @@ class Scheduler:
 
     def _next_run(self) -> _Run | None:
         with self._lock:
-            if not self._waiting:
+            now, batcher, batch = time.perf_counter(), self._batcher, None
+            if self._waiting or batcher.has_started:
+                order = self._backlog.in_order(now) if self._waiting else ()
+                wide = batcher.has_latency_session and self._contention.cores_are_free()
+                batch = batcher.next_batch(order, self._limits.max_batch_size, self._costs_of, wide)
+            if batch is None:
                 self._idle_instances += 1
                 return None
-            now = time.perf_counter()
-            first = next(order := iter(self._backlog.in_order(now)))
-            costs = self._costs_of(first)
-            wide = self._latency_program is not None and self._contention.cores_are_free()
-            requests, rows = [first], first.rows
-            if len(self._waiting) > 1 and first.shapes:
-                requests, rows = self._fill_batch(first, order, costs, wide)
-            self._last_was_merged = len(requests) > 1
-            self._backlog.take(requests, now)
+            requests, taken, rows, size = batch
+            costs, self._last_was_merged = self._costs_of(requests[0].kind), len(requests) > 1
+            self._backlog.take(taken, now)
             self._meter.set_depth(len(self._waiting))
-        self._meter.started(rows, [now - request.queued_at for request in requests])
-        wide = wide and costs.wide_pays(rows)
+        self._meter.started(rows, [now - request.queued_at for request in taken])
+        wide = wide and costs.wide_pays(size)
         unshared = self._contention.has_loop_to_itself(self, now) and self._limits.instances == 1
-        seconds = costs.seconds(rows, wide) if self._may_inline else None
-        brief = seconds is not None and seconds < _HOP_SECONDS
+        seconds = costs.seconds(size, wide) if self._may_inline else None
+        brief = seconds is not None and seconds < HOP_SECONDS
         inline = unshared and seconds is not None and seconds < _UNSHARED_LOOP_SECONDS
-        return _Run(requests, rows, costs, wide, inline or brief, brief, seconds is not None)
+        return _Run(requests, size, costs, wide, inline or brief, brief, seconds is not None)
 
-    def _costs_of(self, request: QueuedRequest) -> CostModel:
-        if (costs := self._costs.get(request.kind)) is None:
+    def _costs_of(self, kind: Hashable) -> CostModel:
+        if (costs := self._costs.get(kind)) is None:
             if len(self._costs) >= _MAX_KINDS:
                 self._costs.clear()
-            costs = self._costs[request.kind] = CostModel()
+            costs = self._costs[kind] = CostModel()
         return costs
-
-    def _fill_batch(
-        self, first: QueuedRequest, rest: Iterator[QueuedRequest], costs: CostModel, wide: bool
-    ) -> tuple[list[QueuedRequest], int]:
-        row_bytes = sum([array.nbytes for array in first.feeds.values()]) / first.rows
-        limit = min(
-            self._limits.max_batch_size,
-            max(costs.batch_rows(wide), costs.rows_within(_HOP_SECONDS)),
-            _BATCH_BYTES / row_bytes,
-            costs.rows_within(_BATCH_SECONDS),
-        )
-        requests, rows, batcher = [first], first.rows, self._batcher
-        for request in rest:
-            if rows + 1 > limit:
-                break
-            if request.kind != first.kind or rows + request.rows > limit:
-                continue
-            # `&` and not `and`, so that the checks of both shapes start.
-            if batcher.merges_any_shape or batcher.may_merge(first) & batcher.may_merge(request):
-                requests.append(request)
-                rows += request.rows
-        return requests, rows
 
     # Running it
 
@@ -231,7 +203,7 @@ class Scheduler:
 
     def _free_instance(self) -> None:
         with self._lock:
-            if self._waiting:
+            if self._waiting or self._batcher.has_started:
                 self._loop.call_soon(self._gather)
             else:
                 self._idle_instances += 1
@@ -251,47 +223,41 @@ class Scheduler:
         if run is not None:
             self._loop.call_soon_threadsafe(self._dispatch, run)
 
-    def _execute_watched(self, run: _Run) -> tuple[list[Outcome], float, bool]:
+    def _execute_watched(
+        self, run: _Run, attempt: int = 1, was_stuck: bool = False
+    ) -> tuple[list[Outcome], float, bool]:
         """Also says whether it got stuck, and so gave up its instance."""
-        watched, watchdog = (
-            WatchedRun(self._model, self._free_instance, RunControl()),
-            self._watchdog,
-        )
+        on_stuck, watchdog = None if was_stuck else self._free_instance, self._watchdog
+        watched = WatchedRun(self._model, on_stuck, RunControl(), attempt)
         with self._lock:
             self._running[watched.control] = run.requests
-        if not any(request.deliver for request in run.requests):  # all left meanwhile
+        if not any(request.is_awaited for request in run.requests):  # all left meanwhile
             watched.control.stop()
         with watchdog.watching(watched, limits_memory=self._on_cpu and not run.is_measured):
             outcomes, seconds = self._execute(run, watched.control)
         with self._lock:
             del self._running[watched.control]
-        if watched.is_out_of_memory and len(run.requests) > 1 and not watched.is_stuck:
-            return self._execute_apart(run)
+        was_stuck, is_merged = was_stuck or watched.is_stuck, len(run.requests) > 1
         for at, outcome in enumerate(outcomes):
             if isinstance(outcome, DeviceLost):
                 watchdog.report_fault(f"the device of model {self._model!r} has stopped working")
-            elif watched.memory_before and isinstance(outcome, Exception):
-                outcomes[at] = watchdog.explain(watched, outcome)
-        return outcomes, seconds, watched.is_stuck
-
-    def _execute_apart(self, run: _Run) -> tuple[list[Outcome], float, bool]:
-        """So that only the request that took the memory fails."""
-        outcomes: list[Outcome] = []
-        for request in run.requests:
-            [outcome], seconds, was_stuck = self._execute_watched(run._replace(requests=[request]))
-            outcomes += [outcome] * (len(run.requests) - len(outcomes) if was_stuck else 1)
-            if was_stuck:
-                break
-        return outcomes, seconds * len(outcomes), was_stuck
+            elif isinstance(outcome, Exception) and watched.lacked_memory(outcome):
+                if run.requests[at].is_awaited and (is_merged or watched.deserves_repeat):
+                    apart = run._replace(requests=[run.requests[at]], is_measured=False)
+                    again = attempt if is_merged else attempt + 1
+                    [outcomes[at]], more, was_stuck = self._execute_watched(apart, again, was_stuck)
+                    seconds += more
+                elif watched.memory_before:
+                    outcomes[at] = watchdog.explain(outcome)
+        return outcomes, seconds, was_stuck
 
     def _execute(self, run: _Run, control: RunControl | None) -> tuple[list[Outcome], float]:
-        program = (run.wide and self._latency_program) or self._batcher.program
         if not run.brief:
             self._contention.run_starts()
         clock = time.perf_counter if run.brief else self._clock
         noted = self._status.begin(self._label, b" ".join([each.id for each in run.requests]))
         started = clock()
-        outcomes = self._batcher.execute(program, run.requests, control)
+        outcomes = self._batcher.execute(run.requests, control, run.wide)
         seconds = clock() - started
         self._status.end(noted)
         if not run.brief:
@@ -303,16 +269,23 @@ class Scheduler:
             if isinstance(outcome, Exception):
                 return
         with self._lock:
-            run.costs.record(run.rows, run.wide, seconds)
+            run.costs.record(run.size, run.wide, seconds)
 
     def _deliver(self, run: _Run, outcomes: list[Outcome], seconds: float) -> None:
         answered = rows = 0
         for request, outcome in zip(run.requests, outcomes, strict=True):
-            deliver, request.deliver = request.deliver, None
-            if deliver is not None:
-                deliver(outcome)
-                if not isinstance(outcome, Exception):
-                    answered, rows = answered + 1, rows + request.rows
+            if (deliver := request.deliver) is None:
+                continue
+            if not isinstance(outcome, Exception):
+                answered, rows = answered + 1, rows + request.rows
+            elif run.inline and isinstance(outcome, OutOfMemory):
+                # It has fitted before, so another run took the memory. Repeat it under watch.
+                with self._lock:
+                    self._costs.pop(request.kind, None)
+                self._enqueue(request)
+                continue
+            request.deliver = None
+            deliver(outcome)
         if answered:
             self._meter.ran(answered, rows, seconds)
 

@@ -12,7 +12,8 @@ from collections.abc import Container
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from dataclasses import replace
 from functools import lru_cache
-from pathlib import Path
+from pathlib import Path, PurePath
+from typing import TypeVar
 
 from shapeserve.errors import InvalidModel, InvalidSettings, listing, quote
 from shapeserve.files import cannot_read, list_folder, stamp, status
@@ -26,6 +27,8 @@ from shapeserve.serving.state.schema import FOLDER, owner_of
 MODEL_SUFFIXES = (".onnx", ".ort", ".mindir", ".json", ".ms", ".om", ".air")
 _SNIFFED_BYTES = 1 << 16
 _INNER_SECONDS = 5.0  # looking for unused settings in every model's folder doubles a scan's cost
+
+_Folder = TypeVar("_Folder", bound=PurePath)
 
 
 class Folder:
@@ -250,6 +253,12 @@ def _subfolders(folder: Path) -> list[Path]:
     with suppress(OSError), os.scandir(folder) as entries:
         return [Path(entry.path) for entry in entries if entry.name[0] != "." and entry.is_dir()]
     return []  # the scan reports it
+
+
+def own_folders(folder: _Folder) -> list[_Folder]:
+    """The folder of a model's file, and those above it that are still the model's."""
+    is_inner = folder.name in ("onnx", MODEL_FILE) or is_version(folder.name or "0")
+    return [folder, *(own_folders(folder.parent) if is_inner else ())]
 
 
 def _may_hold_a_model(name: str) -> bool:

@@ -36,6 +36,7 @@ class ModelFiles:
     is_linked: bool = False  # whether it comes from the `source` in its `config`
     is_downloading: bool = False  # then it has no versions yet
     error: str | None = None  # why its download failed, or cannot start
+    hub_names: tuple[str, ...] = ()  # as ORG/NAME, if it is from the Hub
 
     @property
     def is_model(self) -> bool:
@@ -51,8 +52,15 @@ class ModelFiles:
 
     def digest(self) -> str | None:
         """A hash of the content, which unlike a stamp survives a copy to another machine."""
-        digests = [f"{version}:{file.digest()}" for version, file in self.versions]
-        return ",".join(digests) or None
+        return ",".join(self._digests().values()) or None
+
+    def unchanged_since(self, digest: str | None) -> set[int]:
+        """The versions whose content is as it was in an earlier digest."""
+        earlier = set((digest or "").split(","))
+        return {version for version, own in self._digests().items() if own in earlier}
+
+    def _digests(self) -> dict[int, str]:
+        return {version: f"{version}:{file.digest()}" for version, file in self.versions}
 
 
 class Source(Protocol):

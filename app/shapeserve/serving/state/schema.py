@@ -1,5 +1,6 @@
 """The stored format: everything that the API has changed. Later releases must go on reading it."""
 
+import secrets
 from collections.abc import Collection, Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -10,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator
 from shapeserve.runtime.resize.variants import ResizeOptions
 from shapeserve.tensors.shapes import Dim, Shape
 
-FORMAT = 1
+FORMAT = 2  # format 1 lacks only `archives`, `staged` and `traffic`, so it reads as it is
 FOLDER = "."  # the owner of what is stored while a folder is served
 
 STORED_FILE = r"^[0-9a-f]{32}\.model$"
@@ -20,6 +21,10 @@ _StoredFile = Annotated[str, Field(pattern=STORED_FILE)]
 def owner_of(served: Path) -> str:
     """Whose changes a server of this path makes and sees. The same wherever it is mounted."""
     return FOLDER if served.is_dir() else served.name
+
+
+def new_report() -> str:
+    return secrets.token_hex(8)
 
 
 class _Stored(BaseModel):
@@ -79,6 +84,25 @@ class Imported(_Stored):
     files: dict[str, _StoredFile] = {}  # by path; if there are any, they replace the user's
 
 
+class Archive(_Stored):
+    """An upload that was a whole folder."""
+
+    folder: _StoredFile
+    model: Annotated[str, Field(pattern=r"^([^./][^/]*/)*[^./][^/]*$")]  # its path in there
+
+
+class Traffic(_Stored):
+    """Where the requests go that name no version."""
+
+    split: dict[int, float] = {}  # percentages
+    shadow: int | None = None
+    report: Annotated[str, Field(pattern="^[0-9a-f]{16}$")] | None = None  # the shadow's folder
+
+    @property
+    def versions(self) -> set[int]:
+        return {*self.split, *filter(None, [self.shadow])}
+
+
 class Record(_Stored):
     """The changes to one model."""
 
@@ -91,9 +115,14 @@ class Record(_Stored):
     withdrawn: list[int] = []  # versions among the user's files that were deleted through the API
     unloaded: bool = False
     imported: Imported | None = None
+    # An upload is that archive's folder, or a lone file that takes its tokenizer and configs.
+    archives: dict[int, Archive] = {}
+    staged: list[int] = []  # the default is the newest version that is not among these
+    traffic: Traffic = Traffic()
 
     def files(self) -> set[str]:
-        return {*self.uploads.values(), *(self.imported.files.values() if self.imported else ())}
+        imported = self.imported.files.values() if self.imported else ()
+        return {*self.uploads.values(), *imported, *(a.folder for a in self.archives.values())}
 
 
 class State(_Stored):
@@ -120,6 +149,9 @@ class State(_Stored):
 
     def files(self) -> set[str]:
         return {file for id in self.ids() for record in self.records(id) for file in record.files()}
+
+    def reports(self) -> set[str | None]:
+        return {record.traffic.report for id in self.ids() for record in self.records(id)}
 
     def replacing(self, old: Collection[Record], new: Mapping[str, Record]) -> "State":
         """The next revision. Every record but these very `old` ones stays."""

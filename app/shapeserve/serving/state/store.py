@@ -51,6 +51,9 @@ class Store:
     def file(self, name: str) -> Path:
         return self.folder / "files" / name
 
+    def report_folder(self, name: str) -> Path:
+        return self.folder / "shadows" / name
+
     def read(self) -> State:
         with read_errors():
             # The folder first, which raises if it is a link to nothing.
@@ -93,7 +96,7 @@ class Store:
                 replace_file(self.folder / STATE_FILE, text)
         with suppress(OSError):
             for name in dropped:
-                self.file(name).unlink(missing_ok=True)
+                _delete(self.file(name))
             self._sweep(state)
 
     def reserve_space(self) -> None:
@@ -105,7 +108,22 @@ class Store:
 
     @contextmanager
     def new_file(self) -> Iterator[BinaryIO]:
-        """A file for a model. It is deleted again unless the state names it by the end."""
+        with self._new_path() as path:
+            with storage_errors():
+                file = path.open("xb", buffering=0)
+            with file:
+                yield file
+
+    @contextmanager
+    def new_folder(self) -> Iterator[Path]:
+        with self._new_path() as path:
+            with storage_errors():
+                path.mkdir()
+            yield path
+
+    @contextmanager
+    def _new_path(self) -> Iterator[Path]:
+        """For a model. What is made there is deleted again unless the state names it by the end."""
         path = self.file(f"{secrets.token_hex(16)}.model")
         marker = path.with_suffix(_PENDING)
         with storage_errors():
@@ -116,10 +134,7 @@ class Store:
         with claim:
             fcntl.flock(claim, fcntl.LOCK_EX)
             try:
-                with storage_errors():
-                    file = path.open("xb", buffering=0)
-                with file:
-                    yield file
+                yield path
             finally:
                 with suppress(OSError, StorageFailed):
                     self._settle(marker, self.read())  # or else the next write sweeps it
@@ -154,7 +169,7 @@ class Store:
     def _settle(self, marker: Path, state: State) -> None:
         path = marker.with_suffix(".model")
         if path.name not in state.files():
-            path.unlink(missing_ok=True)
+            _delete(path)
         marker.unlink(missing_ok=True)
 
     def _sweep(self, state: State) -> None:
@@ -165,6 +180,9 @@ class Store:
             with marker.open("ab") as claim:
                 if marker.with_suffix(".model").exists() and try_lock(claim):
                     self._settle(marker, state)
+        for folder in list_folder(self.report_folder("")):
+            if folder.name not in state.reports():
+                _delete(folder)
 
     def _open_lock(self) -> BinaryIO:
         with storage_errors():
@@ -224,6 +242,13 @@ def _parse(text: bytes) -> State:
         raise StorageFailed(f"{damaged}: {explain(error)}", hint=remedy) from error
     except (ValueError, TypeError, KeyError, RecursionError) as error:
         raise StorageFailed(damaged, hint=remedy) from error
+
+
+def _delete(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
 
 
 def _nearest(path: Path) -> Path:

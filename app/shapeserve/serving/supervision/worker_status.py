@@ -27,9 +27,9 @@ def model_label(crash_key: int, id: str, version: int) -> bytes:
 class WorkerStatus:
     """Make it before forking. A worker joins with its slot, and the supervisor names one."""
 
-    def __init__(self, workers: int = 1) -> None:
-        self._cells = mmap.mmap(-1, workers * _CELLS * _CELL_BYTES)
-        self._counters = memoryview(mmap.mmap(-1, 8 * _COUNTERS * workers)).cast("q")
+    def __init__(self, slots: int = 1) -> None:
+        self._cells = mmap.mmap(-1, slots * _CELLS * _CELL_BYTES)
+        self._counters = memoryview(mmap.mmap(-1, 8 * _COUNTERS * slots)).cast("q")
         self.join(0)
 
     def join(self, slot: int) -> None:

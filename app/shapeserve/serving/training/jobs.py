@@ -16,6 +16,7 @@ from shapeserve.runtime.training.config import FitCfg, TrainCfg
 from shapeserve.serving.lifecycle.admin import Admin
 from shapeserve.serving.lifecycle.load_spec import LoadSpec
 from shapeserve.serving.lifecycle.served_model import ServedModel
+from shapeserve.serving.rollouts.new_versions import Terms, update_weights
 from shapeserve.serving.state.store import read_errors
 from shapeserve.serving.training.job_process import LENGTH_BYTES, JobSpec, Started
 from shapeserve.serving.training.job_records import Epoch, JobStatus
@@ -49,7 +50,12 @@ class Jobs:
             await asyncio.gather(*self._tasks, return_exceptions=True)
 
     async def start(
-        self, served: ServedModel, train: TrainCfg, fit: FitCfg, data: dict[str, Array]
+        self,
+        served: ServedModel,
+        train: TrainCfg,
+        fit: FitCfg,
+        data: dict[str, Array],
+        terms: Terms,
     ) -> JobStatus:
         """Returns once the job has checked the model and the data, and raises if it refuses."""
         load_spec = served.loaded.spec
@@ -80,7 +86,9 @@ class Jobs:
             status.trainable, status.skipped = started.trainable, started.skipped
             status.epochs = fit.epochs
             self.records.write(status)
-            task = asyncio.create_task(self._watch(held.pop_all(), process, status, load_spec))
+            task = asyncio.create_task(
+                self._watch(held.pop_all(), process, status, load_spec, terms)
+            )
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return status.model_copy()
@@ -124,12 +132,17 @@ class Jobs:
         return started
 
     async def _watch(
-        self, held: AsyncExitStack, process: Process, status: JobStatus, load_spec: LoadSpec
+        self,
+        held: AsyncExitStack,
+        process: Process,
+        status: JobStatus,
+        load_spec: LoadSpec,
+        terms: Terms,
     ) -> None:
         async with held:
             try:
                 weights = await self._follow(process, status, load_spec)
-                status.version = await self._publish(status, load_spec, weights)
+                status.version = await self._publish(status, load_spec, weights, terms)
                 status.state = "succeeded"
             except _Cancelled:
                 status.state = "cancelled"
@@ -173,7 +186,7 @@ class Jobs:
             report.cancel()
 
     async def _publish(
-        self, status: JobStatus, load_spec: LoadSpec, weights: Mapping[str, Array]
+        self, status: JobStatus, load_spec: LoadSpec, weights: Mapping[str, Array], terms: Terms
     ) -> str:
         def check(served: ServedModel, file_name: str) -> None:
             if self.records.is_cancelled(status.job):
@@ -182,7 +195,7 @@ class Jobs:
                 raise InvalidState("the model changed while the job ran, so nothing was published")
             self.records.mark(status.job, "publishing", file_name)
 
-        return await self._admin.update_weights(status.model, weights, check)
+        return str(await update_weights(self._admin, status.model, weights, terms, check))
 
 
 @asynccontextmanager

@@ -8,6 +8,7 @@ from shapeserve import Settings, create_app, errors
 from tests.support.graphs import scale
 from tests.support.remote import split_scale
 from tests.support.server import SHAPESERVE, eventually, output
+from tests.support.text_models import alone, as_bytes, assert_close, embedder
 
 DESCRIBING = (
     *("config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
@@ -108,3 +109,36 @@ def test_the_commands_and_an_embedded_app_take_a_url(remote, tmp_path):
         eventually(lambda: client.get("/health/ready").is_success)
         assert output(client.post("/models/tiny/predict", json={"inputs": [[1]]})) == 3
     assert len(remote.reads) == 1
+
+
+def test_an_export_takes_the_pooling_of_its_base_model_and_answers_to_both_names(remote, serve):
+    files = {name: as_bytes(content) for name, content in embedder(pooling_mode="cls").items()}
+    remote.files, remote.card = files, {"base_model": ["base/tiny"]}
+    remote.base_files = ("modules.json", "1_Pooling/config.json")
+
+    server = serve("hf://org/tiny")
+
+    def embed(model):
+        return server.post("/embed", json={"model": model, "inputs": "w1", "normalize": False})
+
+    for name in "tiny", "org/tiny", "base/tiny":
+        assert_close(embed(name).json(), [alone(files["onnx/model.onnx"], "w1")[0]])
+    assert embed("other/tiny").status_code == 404
+
+
+@pytest.mark.parametrize(
+    "card",
+    [
+        {"base_model": "gone/tiny"},
+        {"base_model": "base/tiny", "base_model_relation": "finetune"},
+        {"base_model": ["base/tiny", "other/tiny"]},
+        {"base_model": "../base/tiny"},
+    ],
+)
+def test_no_pooling_comes_from_a_base_model_that_is_gone_or_may_differ(remote, fetch, card):
+    remote.files = {name: as_bytes(content) for name, content in embedder().items()}
+    remote.card, remote.base_files = card, ("modules.json", "1_Pooling/config.json")
+
+    folder = fetch("hf://org/tiny")[0]["tiny"].parents[1]
+
+    assert [(folder / name).exists() for name in ("config.json", "modules.json")] == [True, False]

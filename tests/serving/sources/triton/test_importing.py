@@ -14,6 +14,7 @@ from shapeserve.api.v2.model_config import model_config
 from shapeserve.runtime.resize.variants import ResizeOptions
 from shapeserve.serving.lifecycle.admin import Admin
 from shapeserve.serving.lifecycle.triton_load import triton_load
+from shapeserve.serving.rollouts import new_versions
 from tests.support.graphs import (
     FIXTURES,
     LOOKUP,
@@ -101,7 +102,7 @@ def test_files_replace_what_was_there_until_a_plain_load(tmp_path):
 def test_a_plain_load_keeps_what_was_uploaded_on_top_of_an_import(tmp_path):
     folder_of(tmp_path, m=scale(1))
     load(tmp_path, {}, {"1/model.onnx": scale(2)})
-    run(tmp_path, lambda manager: Admin(manager).upload("m", chunks(scale(3))))
+    run(tmp_path, lambda manager: new_versions.upload(Admin(manager), "m", chunks(scale(3))))
 
     load(tmp_path, None)
 
@@ -139,7 +140,7 @@ def test_a_change_that_is_cancelled_as_it_is_written_is_whole(tmp_path):
             write(state)
 
         manager.store.write = slow_write
-        upload = asyncio.create_task(Admin(manager).upload("m", chunks(scale(3))))
+        upload = asyncio.create_task(new_versions.upload(Admin(manager), "m", chunks(scale(3))))
         await asyncio.wait([upload])
 
     run(tmp_path, cancel_while_writing)
@@ -163,7 +164,10 @@ def test_a_config_alone_overrides_the_folders_until_that_is_edited(tmp_path):
 def test_an_imported_model_takes_uploads_and_can_be_deleted(tmp_path):
     load(tmp_path, None, {"3/model.onnx": scale(2), "config.pbtxt": b"max_batch_size: 5"})
 
-    run(tmp_path, lambda r: Admin(r).update_weights("m", {"k": np.array(4, np.float32)}))
+    run(
+        tmp_path,
+        lambda r: new_versions.update_weights(Admin(r), "m", {"k": np.array(4, np.float32)}),
+    )
     assert (served(tmp_path).version, answer(tmp_path)) == ("4", 4)
     assert described(tmp_path)["max_batch_size"] == 5
 

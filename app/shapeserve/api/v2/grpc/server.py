@@ -10,16 +10,18 @@ from shapeserve.api.core.handler import Route
 from shapeserve.api.core.replies import Reply
 from shapeserve.api.services import Services
 from shapeserve.api.v2.grpc import health
+from shapeserve.api.v2.grpc.arrivals import Arrivals, Context
 from shapeserve.api.v2.grpc.infer import GrpcCall
 from shapeserve.api.v2.grpc.messages import parse
 from shapeserve.api.v2.grpc.methods import METHODS
-from shapeserve.api.v2.grpc.rpc import Context, RpcRequest
+from shapeserve.api.v2.grpc.rpc import RpcRequest
 from shapeserve.api.v2.grpc.schema import INFERENCE, SERVICE
 from shapeserve.api.v2.grpc.streams import Stream
 
 _ROUTE = Route(GrpcCall)
 _LARGEST_OPTION = 2**31 - 1
 _CALLS_A_CONNECTION = 1024
+_UNASKED_BYTES = 1 << 20  # of a call that is not being read
 
 
 class GrpcServer:
@@ -29,9 +31,15 @@ class GrpcServer:
         self._services = services
         self._draining: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         settings = services.settings
+        largest = min(settings.max_body_bytes, settings.max_queue_bytes, _LARGEST_OPTION)
+        self._arrivals = Arrivals(services.admission, largest)
+        self._new_request = partial(RpcRequest, services, self._arrivals)
         options = {
             "grpc.so_reuseport": 1,
-            "grpc.max_receive_message_length": min(settings.max_body_bytes, _LARGEST_OPTION),
+            "grpc.max_receive_message_length": largest,
+            # Or the window grows with the bandwidth, and any call may send that much unasked.
+            "grpc.http2.bdp_probe": 0,
+            "grpc.http2.lookahead_bytes": _UNASKED_BYTES,
             "grpc.max_concurrent_streams": _CALLS_A_CONNECTION,
             "grpc.server_handshake_timeout_ms": int(settings.read_timeout_seconds * 1000),
             # By default, a client with keep-alive pings is disconnected for sending too many.
@@ -43,9 +51,12 @@ class GrpcServer:
 
     async def start(self, address: str, key_and_chain: tuple[bytes, bytes] | None) -> None:
         if key_and_chain is None:
-            self._server.add_insecure_port(address)
+            port = self._server.add_insecure_port(address)
         else:
-            self._server.add_secure_port(address, grpc.ssl_server_credentials([key_and_chain]))
+            port = self._server.add_secure_port(
+                address, grpc.ssl_server_credentials([key_and_chain])
+            )
+        self._arrivals.port = port
         await self._server.start()
 
     async def drain(self) -> None:
@@ -62,24 +73,23 @@ class GrpcServer:
         return grpc.method_handlers_generic_handler(SERVICE, handlers)
 
     def _health_service(self) -> grpc.GenericRpcHandler:
-        service = health.Health(self._services.manager, self._draining)
-        codec = health.Request.FromString, health.Response.SerializeToString
+        service = health.Health(self._services.manager, self._arrivals, self._draining)
         handlers: dict[str, Any] = {
-            "Check": grpc.unary_unary_rpc_method_handler(service.check, *codec),
-            "Watch": grpc.unary_stream_rpc_method_handler(service.watch, *codec),
+            "Check": grpc.stream_unary_rpc_method_handler(service.check),
+            "Watch": grpc.stream_stream_rpc_method_handler(service.watch),
         }
         return grpc.method_handlers_generic_handler("grpc.health.v1.Health", handlers)
 
     async def _infer(self, messages: object, context: Context) -> bytes:
-        request = RpcRequest(self._services, context, "ModelInfer")
+        request = self._new_request(context, "ModelInfer")
         return await request.respond(self._services.handler.handle(request, _ROUTE))
 
     async def _stream(self, messages: object, context: Context) -> None:
-        await Stream(self._services, context).run(self._draining)
+        await Stream(self._services, self._arrivals, context).run(self._draining)
 
     async def _call(self, name: str, messages: object, context: Context) -> bytes:
         is_read_only = not METHODS[name].is_change
-        request = RpcRequest(self._services, context, name, is_read_only=is_read_only)
+        request = self._new_request(context, name, is_read_only=is_read_only)
         return await request.respond(self._handle(name, request))
 
     async def _handle(self, name: str, request: RpcRequest) -> Reply:
@@ -88,7 +98,8 @@ class GrpcServer:
             request.require_admin()
         elif method.key == "user":
             request.require_user()
-        message = parse(INFERENCE[f"{name}Request"], await request.read_body())
+        body = await request.read_body()
+        message = parse(INFERENCE[f"{name}Request"], body, may_hold_files=method.key == "admin")
         # As over HTTP, a change that has begun goes on if its client leaves.
         fields = await asyncio.shield(method.handle(self._services, message))
         return Reply(INFERENCE[f"{name}Response"](**fields).SerializeToString())

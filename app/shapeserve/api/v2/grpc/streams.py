@@ -2,23 +2,25 @@
 
 import asyncio
 from functools import partial
+from typing import NoReturn
 
 from grpc import StatusCode
 
 from shapeserve.api.core.handler import Route
 from shapeserve.api.services import Services
+from shapeserve.api.v2.grpc.arrivals import Arrivals, Context
 from shapeserve.api.v2.grpc.infer import StreamedCall, streamed_failure
-from shapeserve.api.v2.grpc.rpc import Context, RpcRequest
-from shapeserve.errors import ShapeserveError, Unauthorized
+from shapeserve.api.v2.grpc.rpc import RpcRequest
+from shapeserve.errors import Overloaded, ShapeserveError, Unauthorized
 
 _ROUTE = Route(StreamedCall)
 _MAX_UNANSWERED = 64  # past this the stream is not read, which holds the client back
 
 
 class Stream:
-    def __init__(self, services: Services, context: Context) -> None:
-        self._services, self._context = services, context
-        self._new_request = partial(RpcRequest, services, context, "ModelStreamInfer")
+    def __init__(self, services: Services, arrivals: Arrivals, context: Context) -> None:
+        self._services, self._arrivals, self._context = services, arrivals, context
+        self._new_request = partial(RpcRequest, services, arrivals, context, "ModelStreamInfer")
         self._room = asyncio.Semaphore(min(_MAX_UNANSWERED, services.settings.max_queue))
         self._answers: asyncio.Queue[asyncio.Task[bytes] | None] = asyncio.Queue()
         self._requests: dict[asyncio.Task[bytes], RpcRequest] = {}
@@ -50,14 +52,23 @@ class Stream:
     async def _check_key(self) -> None:
         request = self._new_request()
         try:
-            self._services.handler.admit(request, _ROUTE)
+            request.require_user()
         except Unauthorized as error:
-            request.fail(error)
-            self._services.access_log.record(request)
-            await request.abort(error)
+            await self._refuse(request, error)
+
+    async def _refuse(self, request: RpcRequest, error: ShapeserveError) -> NoReturn:
+        request.is_inference = True
+        request.fail(error)
+        self._services.access_log.record(request)
+        await request.abort(error)
 
     async def _read(self) -> None:
-        while await self._room.acquire() and isinstance(body := await self._context.read(), bytes):
+        while await self._room.acquire():
+            try:
+                if (body := await self._arrivals.read(self._context)) is None:
+                    return
+            except Overloaded as error:  # only the end of the call stops the rest of the message
+                await self._refuse(self._new_request(), error)
             request = self._new_request(body)
             task = asyncio.create_task(self._answer(request, body))
             self._requests[task] = request

@@ -6,16 +6,16 @@ from typing import TypeAlias
 import numpy as np
 from onnx import TensorProto, helper
 
+from shapeserve.formats.integers import exponent_bits
 from shapeserve.formats.mindir.call import Call, Operator, each
-from shapeserve.formats.mindir.values import WIDER, Tensor, Unsupported
+from shapeserve.formats.mindir.operators import doubles
+from shapeserve.formats.mindir.values import INTEGERS, WIDER, Tensor, Unsupported
 from shapeserve.graph.traverse import FLOATS
 
 _Formula: TypeAlias = Callable[..., Tensor]  # takes the call, then its operands
 
 _BOOL = TensorProto.BOOL
 _FLOOR = 2  # as a rounding mode
-# The engine has no float64 kernel for these operators, so they are computed in float32.
-_NO_DOUBLE = {"Erf", "Gelu", "HardSigmoid", "HardSwish", "Mish", "Selu", "Softplus", "Softsign"}
 
 
 def _operands(call: Call, names: str, dtype: int) -> list[Tensor]:
@@ -34,26 +34,25 @@ def _operands(call: Call, names: str, dtype: int) -> list[Tensor]:
     ]
 
 
-def _formula(
-    formula: _Formula, operands: str = "x", arguments: str = "", *, has_double: bool = True
-) -> Operator:
+def _formula(formula: _Formula, operands: str = "x", arguments: str = "") -> Operator:
     """Cast the operands to the result's type, as MindSpore does and ONNX does not."""
-
-    working = WIDER if has_double else WIDER | {TensorProto.DOUBLE: TensorProto.FLOAT}
 
     def convert(call: Call) -> Tensor:
         dtype = call.result.dtype
-        result = formula(call, *_operands(call, operands, working.get(dtype, dtype)))
-        return call.emit("Cast", result, to=dtype) if dtype in working else result
+        result = formula(call, *_operands(call, operands, WIDER.get(dtype, dtype)))
+        return call.emit("Cast", result, to=dtype) if dtype in WIDER else result
 
     return Operator(convert, f"{operands} {arguments}")
 
 
 def _same(operator: str, operands: str = "x", **attributes: float | str) -> Operator:
-    def formula(call: Call, *tensors: Tensor) -> Tensor:
-        return call.emit(operator, *tensors, **attributes)
+    return _formula(lambda call, *tensors: _emit(call, operator, *tensors, **attributes), operands)
 
-    return _formula(formula, operands, has_double=operator not in _NO_DOUBLE)
+
+def _emit(call: Call, operator: str, *tensors: Tensor, **attributes: float | str) -> Tensor:
+    if call.result.dtype == TensorProto.DOUBLE and operator in doubles.FORMULAS:
+        return doubles.FORMULAS[operator](doubles.Doubles(call), *tensors, **attributes)
+    return call.emit(operator, *tensors, **attributes)
 
 
 def _scaled(operator: str) -> Operator:
@@ -64,10 +63,7 @@ def _scaled(operator: str) -> Operator:
 
 def _with_alpha(operator: str) -> Operator:
     return _formula(
-        lambda call, x: call.emit(operator, x, alpha=call.number("alpha", 1)),
-        "x",
-        "alpha",
-        has_double=False,
+        lambda call, x: _emit(call, operator, x, alpha=call.number("alpha", 1)), "x", "alpha"
     )
 
 
@@ -96,6 +92,14 @@ def _logical(operator: str, operands: str = "a b") -> Operator:
 
 def _where(call: Call, chosen: Tensor, otherwise: Tensor) -> Tensor:
     return call.emit("Where", call.tensor("condition", _BOOL), chosen, otherwise)
+
+
+def _power(call: Call, a: Tensor, b: Tensor) -> Tensor:
+    if a.dtype not in INTEGERS:
+        return call.emit("Pow", a, b)
+    bits = exponent_bits(b.array, helper.tensor_dtype_to_np_dtype(b.dtype).itemsize)
+    base, exponent = (call.to_tensor(tensor, TensorProto.INT64) for tensor in (a, b))
+    return call.emit("Cast", call.exact.power(base, exponent, bits), to=a.dtype)
 
 
 def _floor_divide(call: Call, a: Tensor, b: Tensor) -> Tensor:
@@ -136,7 +140,8 @@ def _clamp(call: Call, x: Tensor) -> Tensor:
 
 
 def _gelu(call: Call, x: Tensor) -> Tensor:
-    return call.emit("Gelu", x, approximate=call.choice("approximate", ("none", "tanh"), "none"))
+    approximate = call.choice("approximate", ("none", "tanh"), "none")
+    return _emit(call, "Gelu", x, approximate=approximate)
 
 
 def _fast_gelu(call: Call, x: Tensor) -> Tensor:
@@ -166,7 +171,7 @@ OPERATORS = {
     **each("Div Divs RealDiv", _same("Div", "a b")),
     **each("AddExt AddScalar", _scaled("Add")),
     **each("SubExt SubScalar", _scaled("Sub")),
-    **each("Pow PowTensorScalar PowScalarTensor ScalarPow", _same("Pow", "a b")),
+    **each("Pow PowTensorScalar PowScalarTensor ScalarPow", _formula(_power, "a b")),
     "FloorDiv": _formula(_floor_divide, "a b"),
     **each(
         "FloorMod RemainderTensorScalar RemainderTensorTensor",
@@ -203,7 +208,7 @@ OPERATORS = {
     "SeLU": _same("Selu"),
     "GeLU": _same("Gelu", approximate="tanh"),
     "FastGeLU": _formula(_fast_gelu),
-    "GeluExt": _formula(_gelu, "x", "approximate", has_double=False),
+    "GeluExt": _formula(_gelu, "x", "approximate"),
     **each("Elu EluExt", _with_alpha("Elu")),
     "CeLU": _with_alpha("Celu"),
     "LeakyReLUExt": _with_alpha("LeakyRelu"),

@@ -5,7 +5,7 @@ from functools import partial
 from onnx import TensorProto
 
 from shapeserve.formats.mindir.call import Call, Operator, each
-from shapeserve.formats.mindir.values import WIDER, Tensor, Unsupported
+from shapeserve.formats.mindir.values import INTEGERS, WIDER, Tensor, Unsupported
 
 
 def _reduce(operator: str, call: Call) -> Tensor:
@@ -13,8 +13,15 @@ def _reduce(operator: str, call: Call) -> Tensor:
     axes, dtype = call.integers("axis", ()), call.result.dtype
     if not axes and call.flag("skip_mode"):
         return call.x
-    x = call.to_tensor(call.tensor("x", dtype), WIDER.get(dtype))
-    reduced = call.emit(operator, x, axes or None, keepdims=call.flag("keep_dims"))
+
+    def apply(kind: str, operand: Tensor) -> Tensor:
+        return call.emit(kind, operand, axes or None, keepdims=call.flag("keep_dims"))
+
+    x = call.tensor("x", dtype)
+    if dtype in INTEGERS and operator not in ("ReduceMax", "ReduceMin"):
+        exact = call.exact.reduce(operator, call.to_tensor(x, TensorProto.INT64), apply)
+        return call.emit("Cast", exact, to=dtype)
+    reduced = apply(operator, call.to_tensor(x, WIDER.get(dtype)))
     return call.emit("Cast", reduced, to=dtype) if dtype in WIDER else reduced
 
 

@@ -1,19 +1,22 @@
 """Resolve tuples, ordering, branches and scalar arithmetic while converting.
 
 With dynamic dims, MindSpore's own layers leave tests of ranks and shapes in the graph. Ranks are
-known here. A test of a shape that only guards a `raise` is dropped, and the other branch is kept.
+known here. A test of a shape that guards a `raise` becomes a node that fails the run.
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from typing import Any
 
 from onnx import TensorProto
 
+from shapeserve.errors import quote
 from shapeserve.formats.mindir import refusals
 from shapeserve.formats.mindir.call import Call, Operator, each
 from shapeserve.formats.mindir.operators import elementwise
 from shapeserve.formats.mindir.values import Function, SizeTest, Tensor, Unsupported, Value
+from shapeserve.graph.traverse import FLOATS
 
 _MAX_ITEMS = 4096  # a tuple that is joined to itself doubles with each node
 _UNKNOWN_RANK = -2
@@ -56,6 +59,9 @@ def _switch(call: Call) -> Value:
     working = [side for side in sides if not (isinstance(side, Function) and side.raises)]
     if not isinstance(condition, SizeTest) or len(working) != 1:
         raise refusals.control_flow()
+    is_wrong = condition.holds if working[0] is sides[1] else call.emit("Not", condition.holds)
+    where = quote(call.graph.scope)
+    call.graph.require(is_wrong, f"the network raises an error for these shapes, at {where}")
     return working[0]
 
 
@@ -67,7 +73,72 @@ def _contains(call: Call) -> Value:
     item, items = call.inputs
     if item == _UNKNOWN_RANK:  # layers test a shape for this marker, which no real shape has
         return False
-    return item in items if isinstance(items, tuple) and _are_plain(item, *items) else SizeTest()
+    if isinstance(items, tuple):
+        return _join(call, "Or", [_equal(call, item, other) for other in items])
+    differ = call.emit("Not", call.emit("Equal", _number(call, item), _number(call, items)))
+    return SizeTest(call.emit("Not", _all(call, differ)))
+
+
+def _number(call: Call, value: Value, dtype: int = TensorProto.INT64) -> Tensor:
+    if isinstance(value, SizeTest):
+        return call.emit("Cast", value.holds, to=dtype)
+    if not isinstance(value, Tensor | int | float):
+        raise Unsupported("of a value that is not a number")
+    return call.to_tensor(value, dtype)
+
+
+def _all(call: Call, flags: Tensor) -> Tensor:
+    product = call.emit("ReduceProd", call.emit("Cast", flags, to=TensorProto.INT64), keepdims=0)
+    return call.emit("Cast", product, to=TensorProto.BOOL)
+
+
+def _compare(kind: str, call: Call, a: Value, b: Value) -> SizeTest:
+    is_float = any(isinstance(v, float) or getattr(v, "dtype", 0) in FLOATS for v in (a, b))
+    dtype = TensorProto.DOUBLE if is_float else TensorProto.INT64
+    return SizeTest(call.emit(kind, _number(call, a, dtype), _number(call, b, dtype)))
+
+
+def _equal(call: Call, a: Value, b: Value) -> bool | SizeTest:
+    """Of numbers, or of shapes. A shape whose length is dynamic is a vector."""
+    if isinstance(a, tuple) and isinstance(b, tuple):
+        if len(a) != len(b):
+            return False
+        if any(isinstance(item, tuple) for item in (*a, *b)):  # which can nest billions
+            raise Unsupported("of nested tuples")
+        return _join(call, "And", [_equal(call, *pair) for pair in zip(a, b, strict=True)])
+    if not any(isinstance(value, Tensor | SizeTest) for value in (a, b)):
+        return a == b
+    if any(value is None or isinstance(value, str) for value in (a, b)):
+        return False
+    if not any(isinstance(v, tuple) or (isinstance(v, Tensor) and v.shape) for v in (a, b)):
+        return _compare("Equal", call, a, b)
+    # Joined in both orders, they are of one length even if they differ in theirs.
+    left, right = call.vector(a), call.vector(b)
+    joined = (
+        call.emit("Concat", call.emit("Shape", first), first, second, axis=0)
+        for first, second in ((left, right), (right, left))
+    )
+    return SizeTest(_all(call, call.emit("Equal", *joined)))
+
+
+def _truth(call: Call, value: Value) -> bool | SizeTest:
+    if isinstance(value, Tensor):
+        return SizeTest(call.emit("Cast", value, to=TensorProto.BOOL))
+    return value if isinstance(value, SizeTest) else bool(value)
+
+
+def _not(call: Call) -> Value:
+    truth = _truth(call, call.inputs[0])
+    return not truth if isinstance(truth, bool) else SizeTest(call.emit("Not", truth.holds))
+
+
+def _join(call: Call, kind: str, values: Sequence[Value]) -> bool | SizeTest:
+    """An And or an Or."""
+    truths, decisive = [_truth(call, value) for value in values], kind == "Or"
+    if decisive in truths:
+        return decisive
+    tests = [truth.holds for truth in truths if isinstance(truth, SizeTest)]
+    return SizeTest(reduce(partial(call.emit, kind), tests)) if tests else not decisive
 
 
 def _folding(fold: Callable[..., Any], otherwise: Operator) -> Operator:
@@ -77,20 +148,17 @@ def _folding(fold: Callable[..., Any], otherwise: Operator) -> Operator:
     return Operator(convert, otherwise.parameters)
 
 
-_UNDECIDED = Operator(lambda call: SizeTest())
-_TESTS: dict[str, Callable[..., Any]] = {
-    "BoolAnd": operator.and_,
-    "BoolNot": operator.not_,
-    "BoolOr": operator.or_,
-    "ScalarBool": bool,
-    "ScalarEq": operator.eq,
-    "ScalarGe": operator.ge,
-    "ScalarGt": operator.gt,
-    "ScalarLe": operator.le,
-    "ScalarLt": operator.lt,
-    "is_": operator.is_,
-}
+def _comparing(kind: str) -> Operator:
+    return Operator(lambda call: _compare(kind, call, *call.inputs))
+
+
 # The function that folds constants, and the equivalent operator on tensors.
+_ORDERS: dict[str, tuple[Callable[..., Any], str]] = {
+    "ScalarGe": (operator.ge, "GreaterOrEqual"),
+    "ScalarGt": (operator.gt, "Greater"),
+    "ScalarLe": (operator.le, "LessOrEqual"),
+    "ScalarLt": (operator.lt, "Less"),
+}
 _ARITHMETIC: dict[str, tuple[Callable[..., Any], str]] = {
     "ScalarAdd": (operator.add, "Add"),
     "ScalarDiv": (operator.truediv, "Div"),
@@ -114,8 +182,12 @@ OPERATORS = {
     "Partial": Operator(_partial),
     "Switch": Operator(_switch),
     "InSequence": Operator(_contains),
-    **each("list_equal tuple_equal", _UNDECIDED),
-    **{name: _folding(fold, _UNDECIDED) for name, fold in _TESTS.items()},
+    **each("ScalarEq is_ list_equal tuple_equal", Operator(lambda c: _equal(c, *c.inputs))),
+    "BoolAnd": Operator(lambda call: _join(call, "And", call.inputs)),
+    "BoolOr": Operator(lambda call: _join(call, "Or", call.inputs)),
+    "BoolNot": Operator(_not),
+    "ScalarBool": Operator(lambda call: _truth(call, *call.inputs)),
+    **{name: _folding(fold, _comparing(kind)) for name, (fold, kind) in _ORDERS.items()},
     **{
         name: _folding(fold, elementwise.OPERATORS[on_tensors])
         for name, (fold, on_tensors) in _ARITHMETIC.items()

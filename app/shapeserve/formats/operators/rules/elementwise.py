@@ -6,7 +6,8 @@ from functools import partial, reduce
 from typing import Any
 
 from shapeserve.errors import InvalidModel, quote
-from shapeserve.formats.operators.builder import Builder, Value, common_dtype
+from shapeserve.formats.integers import exponent_bits
+from shapeserve.formats.operators.builder import INT64, Builder, Value, common_dtype, kernel_dtype
 from shapeserve.formats.operators.call import Call, Rule, as_float
 from shapeserve.formats.operators.description import element_type
 from shapeserve.tensors.dtypes import BOOL, FLOAT64
@@ -50,6 +51,14 @@ def divide(g: Builder, a: Value, b: Value) -> Value:
     flips = g.op("Equal", b, -1)
     sign = g.where(flips, b, 1)
     return g.op("Mul", g.op("Div", a, g.where(flips, 1, b)), sign)
+
+
+def power(g: Builder, a: Value, b: Value) -> Value:
+    if a.dtype.kind != "int":
+        return g.op("Pow", a, b)
+    kernel_dtype("Pow", a.dtype)  # refuses uint64
+    bits = exponent_bits(b.constant, b.dtype.numpy.itemsize)
+    return g.integers.power(g.cast(a, INT64), g.cast(b, INT64), bits)
 
 
 def remainder(g: Builder, a: Value, b: Value) -> Value:

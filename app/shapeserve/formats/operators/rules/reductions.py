@@ -1,14 +1,9 @@
 """Rules for the operators that sum, rank or search along axes."""
 
-from collections.abc import Callable
-from functools import partial, reduce
-
 from shapeserve.errors import InvalidModel
 from shapeserve.formats.operators.builder import INT64, Builder, Value, kernel_dtype
 from shapeserve.formats.operators.call import Call, checked_axis
 from shapeserve.tensors.dtypes import BOOL
-
-_PIECES = (2**42, 2**21)
 
 
 def reduction(kind: str, g: Builder, call: Call, *, noop: bool = True) -> Value:
@@ -24,19 +19,15 @@ def reduction(kind: str, g: Builder, call: Call, *, noop: bool = True) -> Value:
     if axes.constant is None or x.rank is None:
         axes = g.where(g.op("Less", axes, 0), g.op("Add", axes, g.rank_of(x)), axes)
     options = {"keepdims": call.flag("keep_dims"), "noop_with_empty_axes": keeps_all}
-    apply = partial(g.op, kind, args=[axes], **options)
-    is_long_sum = kind == "ReduceSum" and x.dtype.name.endswith(("int32", "int64"))
-    return _sum_in_pieces(g, x, apply) if is_long_sum else apply(x)
 
+    def apply(operator: str, operand: Value) -> Value:
+        return g.op(operator, operand, args=[axes], **options)
 
-def _sum_in_pieces(g: Builder, x: Value, add_up: Callable[[Value], Value]) -> Value:
-    """The engine sums integers as doubles, which round and saturate, so sum 21 bits at a time."""
-    rest, sums = g.cast(x, INT64), []
-    for unit in _PIECES:
-        piece = g.op("Div", rest, unit)
-        rest = g.op("Sub", rest, g.op("Mul", piece, unit))
-        sums.append(g.op("Mul", add_up(piece), unit))
-    return g.cast(reduce(partial(g.op, "Add"), sums, add_up(rest)), x.dtype)
+    if x.dtype.kind != "int" or kind in ("ReduceMax", "ReduceMin"):
+        return apply(kind, x)
+    if x.dtype.name == "uint64" and kind == "ReduceSum":  # whose bits are those of an int64's
+        return g.cast(g.integers.reduce(kind, g.cast(x, INT64), apply), x.dtype)
+    return g.integers.reduce(kind, g.cast(g.cast(x, kernel_dtype(kind, x.dtype)), INT64), apply)
 
 
 def cumsum(g: Builder, call: Call) -> Value:

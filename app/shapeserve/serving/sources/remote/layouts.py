@@ -13,22 +13,23 @@ from pathlib import Path, PurePosixPath
 
 from shapeserve.errors import InvalidModel, InvalidSettings, quote
 from shapeserve.formats.operators import entry_names, is_description
-from shapeserve.serving.sources.filesystem import MODEL_SUFFIXES, Folder, is_version
+from shapeserve.serving.sources.filesystem import MODEL_SUFFIXES, Folder, is_version, own_folders
 from shapeserve.serving.sources.remote.address import safe_name
 from shapeserve.serving.sources.remote.blobs import MAX_SMALL_BYTES, Blobs, blob_name
 from shapeserve.serving.sources.remote.mirror import Layout, SourceError
 from shapeserve.serving.sources.remote.services.base import Listing, RemoteFile, Service
 from shapeserve.serving.sources.remote.services.bucket import Denied
 from shapeserve.serving.sources.source import ModelFiles, UserFile
-from shapeserve.serving.sources.triton.config import CONFIG_FILE, MODEL_FILE
+from shapeserve.serving.sources.triton.config import CONFIG_FILE
 from shapeserve.serving.sources.triton.reading import read_file
+from shapeserve.tasks.text.files import MODULE_WEIGHTS
 
 _MAX_MODELS = 10_000
 _MAX_DEPTH = 6
 _MAX_SNIFFED_FILES = 256
 _SNIFFED_BYTES = 1 << 16
 _DESCRIBING = re.compile(
-    r"(config|tokenizer|tokenizer_config|special_tokens_map|preprocessor_config|modules"
+    r"(config|tokenizer|tokenizer_config|special_tokens_map|(pre)?processor_config|modules"
     r"|config_sentence_transformers|sentence_[\w-]+_config)\.json"
 )
 _MODULE = re.compile(r"\d+_\w+")  # a folder of sentence-transformers, such as 1_Pooling
@@ -64,7 +65,10 @@ class Layouts:
             found = folder.scan(patient=False)
             if len(found) > _MAX_MODELS:
                 raise SourceError(f"it has more than {_MAX_MODELS:,} models")
-            layouts = {id: _layout(model, root, describing) for id, model in found.items()}
+            layouts = {
+                id: _layout(model, root, describing, listing.hub_names)
+                for id, model in found.items()
+            }
             # An ID.toml with no model may be for an upload, so that notice is left to the server.
             return layouts, [*notices, *folder.notices(found)]
 
@@ -144,7 +148,8 @@ def _candidates(files: dict[str, RemoteFile]) -> list[RemoteFile]:
 def _describing_by_folder(names: Collection[str]) -> dict[PurePosixPath, list[str]]:
     found = defaultdict(list)
     for name in names:
-        if _DESCRIBING.fullmatch(name.rpartition("/")[2]):
+        parent, _, own = name.rpartition("/")
+        if _DESCRIBING.fullmatch(own) or (own == MODULE_WEIGHTS and parent.endswith("_Dense")):
             folder = PurePosixPath(name).parent
             found[folder].append(name)
             if _MODULE.fullmatch(folder.name):
@@ -152,7 +157,12 @@ def _describing_by_folder(names: Collection[str]) -> dict[PurePosixPath, list[st
     return dict(found)
 
 
-def _layout(model: ModelFiles, root: Path, describing: dict[PurePosixPath, list[str]]) -> Layout:
+def _layout(
+    model: ModelFiles,
+    root: Path,
+    describing: dict[PurePosixPath, list[str]],
+    hub_names: tuple[str, ...],
+) -> Layout:
     if model.unreadable:
         raise SourceError(model.unreadable)
 
@@ -163,7 +173,7 @@ def _layout(model: ModelFiles, root: Path, describing: dict[PurePosixPath, list[
     beside = {
         described
         for file in versions.values()
-        for folder in _own_folders(PurePosixPath(name(file)).parent)
+        for folder in own_folders(PurePosixPath(name(file)).parent)
         for described in describing.get(folder, ())
     }
     return Layout(
@@ -175,13 +185,8 @@ def _layout(model: ModelFiles, root: Path, describing: dict[PurePosixPath, list[
         alias=model.alias,
         shadowed=model.shadowed,
         described_by=tuple(sorted(beside)),
+        hub_names=hub_names,
     )
-
-
-def _own_folders(folder: PurePosixPath) -> list[PurePosixPath]:
-    """The folder of a model's file, and those above it that are still the model's."""
-    is_inner = folder.name in ("onnx", MODEL_FILE) or is_version(folder.name or "0")
-    return [folder, *(_own_folders(folder.parent) if is_inner else ())]
 
 
 def _on_offer(model: ModelFiles) -> dict[int, UserFile]:

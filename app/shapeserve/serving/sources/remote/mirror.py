@@ -45,6 +45,7 @@ class Layout(_Stored):
     alias: str | None = None
     shadowed: tuple[str, ...] = ()
     described_by: tuple[str, ...] = ()  # config.json, tokenizer.json and the like
+    hub_names: tuple[str, ...] = ()
 
 
 class Blob(_Stored):
@@ -136,6 +137,7 @@ class Mirror:
             triton=file(layout.triton) if layout.triton else None,
             alias=layout.alias,
             has_remote_config=True,
+            hub_names=layout.hub_names,
         )
 
     def problem(self, since: float) -> str | None:

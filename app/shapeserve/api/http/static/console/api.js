@@ -62,10 +62,11 @@ async function sendOnce(path, { method = "GET", body, type, background }, key) {
 
 function readRefusal(status, text) {
   try {
-    const { error, code, hint, inputs } = JSON.parse(text);
+    const { error, code, hint, inputs, differences } = JSON.parse(text);
     const suffix = `; ${hint}`;
     const message = hint && error.endsWith(suffix) ? error.slice(0, -suffix.length) : error;
-    if (typeof message === "string") return new Problem(message, { hint, code, status, inputs });
+    const details = { hint, code, status, inputs, differences };
+    if (typeof message === "string") return new Problem(message, details);
   } catch {
     // It is a proxy's page, not our JSON.
   }

@@ -1,8 +1,8 @@
 /** A failure that the user can act on: the server's refusal, or a mistake in a form. */
 export class Problem extends Error {
-  constructor(message, { hint, code, status, inputs } = {}) {
+  constructor(message, { hint, code, status, inputs, differences } = {}) {
     super(message);
-    Object.assign(this, { hint, code, status, inputs });
+    Object.assign(this, { hint, code, status, inputs, differences });
   }
 
   get isAboutAccess() {

@@ -29,7 +29,7 @@ export function summary(model) {
 
 function failure(model) {
   const title = isServing(model)
-    ? "The newest file failed to load, so an earlier one is serving"
+    ? "The default version failed to load, so another is serving"
     : "This model failed to load";
   return messageBox("bad", el("strong", {}, title), el("p", {}, sentence(model.reason)));
 }

@@ -1,6 +1,7 @@
 // Sends a model file, as a new model or as the next version of one.
 
-import { modelPath, sendAsAdmin } from "./api.js";
+import { modelPath } from "./api.js";
+import { sendUnlessBreaking } from "./breaking.js";
 import { ask, confirm } from "./dialogs.js";
 import { el, field, muted } from "./dom.js";
 import { changeBox } from "./feedback.js";
@@ -15,7 +16,7 @@ export async function addModel(ids, outcome, refresh) {
   const content = [
     field("Model file", file),
     field("Id", id),
-    muted("ONNX, MindIR or an operator description, with all its weights in the one file."),
+    muted("ONNX, MindIR or an operator description; or a zip or tar archive of its folder."),
   ];
   if (!(await ask({ title: "Add a model", content, accept: "Upload" }))) return;
   if (ids.includes(id.value) && !(await confirmReplacing(id.value, file.files[0]))) return;
@@ -25,21 +26,24 @@ export async function addModel(ids, outcome, refresh) {
   });
 }
 
-export async function addVersion(id, file, outcome, refresh) {
-  if (await confirmReplacing(id, file)) await upload(id, file, outcome, refresh);
+export async function addVersion(id, file, stage, outcome, refresh) {
+  if (stage || (await confirmReplacing(id, file))) await upload(id, file, outcome, refresh, stage);
 }
 
 function confirmReplacing(id, file) {
   const consequence =
-    `${file.name} serves as soon as it has loaded, with its own shapes. ` +
+    `${file.name} serves as soon as it has loaded. ` +
     "The server keeps a limited number of uploads, and deletes the oldest.";
   return confirm(`Upload a new version of ${id}?`, consequence, "Upload");
 }
 
-function upload(id, file, outcome, afterwards) {
+function upload(id, file, outcome, afterwards, stage = false) {
   return outcome.run(`Uploading ${file.name} (${formatBytes(file.size)})…`, async () => {
-    const reply = await sendAsAdmin("PUT", modelPath(id), file);
+    const reply = await sendUnlessBreaking("PUT", modelPath(id), file, { stage });
     await afterwards();
-    return changeBox(`Uploaded ${id} as version ${reply.version}.`, reply);
+    const done = stage
+      ? `Staged version ${reply.staged_version} of ${id}.`
+      : `Uploaded ${id} as version ${reply.version}.`;
+    return changeBox(done, reply);
   });
 }

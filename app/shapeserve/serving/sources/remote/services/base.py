@@ -51,6 +51,7 @@ class Listing:
     files: dict[str, RemoteFile]
     lone: str | None = None  # the model's file, unless the source is a folder
     is_complete: bool = True  # or else `Service.find` may know more files
+    hub_names: tuple[str, ...] = ()
 
 
 class Service(ABC):

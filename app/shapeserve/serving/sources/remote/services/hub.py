@@ -4,7 +4,9 @@ The Hub's library supplies the endpoint, the token and the URLs. It does not mak
 because its listing has no time limit and its downloads do not resume after a restart.
 """
 
+import re
 from collections.abc import Generator, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote as encode
@@ -25,10 +27,16 @@ from shapeserve.serving.sources.remote.services.base import (
     within_limit,
 )
 from shapeserve.serving.sources.remote.services.web import body, from_byte, get, http_client
+from shapeserve.tasks.text.files import SENTENCE_FILE, TOKENIZER_FILE
 
 _USUAL_FILES = ("onnx/model.onnx", "model.onnx")
 _SHA256_LENGTH = 64
 _LOG_IN = "set HF_TOKEN or run `hf auth login`"
+_REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+
+
+class _Closed(SourceError):
+    """The Hub has no such repository, or none that we may read."""
 
 
 class Hub(Service):
@@ -37,8 +45,7 @@ class Hub(Service):
     def __init__(self, address: Address) -> None:
         super().__init__(address)
         self._client = http_client(max(READ_SECONDS, constants.HF_HUB_DOWNLOAD_TIMEOUT))
-        self._api = f"{constants.ENDPOINT}/api/models/{address.container}"
-        self._commit = ""
+        self._places: dict[str, tuple[str, str]] = {}  # each file's repository and commit
         token = None if constants.HF_HUB_DISABLE_IMPLICIT_TOKEN else get_token()
         if token and not (token.isascii() and token.isprintable()):
             raise SourceError("the Hub token has characters that no token has", hint=_LOG_IN)
@@ -48,21 +55,26 @@ class Hub(Service):
         if constants.HF_HUB_OFFLINE:
             raise SourceError("HF_HUB_OFFLINE is set", hint="unset it to download")
         try:
-            revision = encode(self.address.revision or "main", safe="")
-            self._commit = self._ask(f"{self._api}/revision/{revision}").json()["sha"]
-            files = {
-                entry["path"]: RemoteFile(
-                    entry["path"], entry["size"], (entry.get("lfs") or entry)["oid"]
-                )
-                for entry in within_limit(self._tree())
-                if entry["type"] == "file"
-            }
-        except (ValueError, LookupError, TypeError):
+            own = self.address.container
+            info, files = self._files_of(own, self.address.revision or "main")
+            base = _base_model(info.get("cardData") or {})
+            lacks_pooling = TOKENIZER_FILE in files and not any(map(SENTENCE_FILE.fullmatch, files))
+            places = dict.fromkeys(files, (own, info["sha"]))
+            if base and lacks_pooling:
+                # Without them, the text routes ask for `pooling`.
+                with suppress(_Closed):
+                    info, others = self._files_of(base, "main")
+                    for name in filter(SENTENCE_FILE.fullmatch, others):
+                        files[name], places[name] = others[name], (base, info["sha"])
+        except (ValueError, LookupError, TypeError, AttributeError):
             raise Outage("its answer is not the Hub's") from None
-        return Listing(files, self._model_among(files))
+        self._places = places
+        is_export = base is not None and base.partition("/")[2] == self.address.name
+        return Listing(files, self._model_among(files), hub_names=(own, *[base or ""] * is_export))
 
     def read(self, file: RemoteFile, start: int) -> Generator[bytes]:
-        url = hf_hub_url(self.address.container, file.name, revision=self._commit)
+        repository, commit = self._places[file.name]
+        url = hf_hub_url(repository, file.name, revision=commit)
         with get(self._client, url, self._login | from_byte(start)) as reply:
             self._check(reply)
             yield from body(reply, start)
@@ -72,8 +84,18 @@ class Hub(Service):
             return file.version == file_hash(path, "sha256")
         return file.version == file_hash(path, "sha1", f"blob {file.size}\0".encode())
 
-    def _tree(self) -> Iterator[Any]:
-        url: str | None = f"{self._api}/tree/{self._commit}?recursive=true"
+    def _files_of(self, repository: str, revision: str) -> tuple[Any, dict[str, RemoteFile]]:
+        api = f"{constants.ENDPOINT}/api/models/{repository}"
+        info = self._ask(f"{api}/revision/{encode(revision, safe='')}").json()
+        return info, {
+            entry["path"]: RemoteFile(
+                entry["path"], entry["size"], (entry.get("lfs") or entry)["oid"]
+            )
+            for entry in within_limit(self._tree(f"{api}/tree/{info['sha']}?recursive=true"))
+            if entry["type"] == "file"
+        }
+
+    def _tree(self, url: str | None) -> Iterator[Any]:
         while url:
             reply = self._ask(url)
             yield from (page := reply.json())
@@ -92,17 +114,17 @@ class Hub(Service):
         if reply.is_success:
             return
         if code == "RevisionNotFound":
-            raise SourceError(
+            raise _Closed(
                 "the repository has no such revision", hint="give a branch, a tag or a commit"
             )
         if code == "GatedRepo":
-            raise SourceError(
+            raise _Closed(
                 "the repository is gated",
                 hint=f"ask for access on its page, then {_LOG_IN} for that account",
             )
         if status == 401 and self._login and code != "RepoNotFound":
             raise SourceError("the Hub refused the token (401)", hint=f"{_LOG_IN} with a valid one")
-        raise SourceError(
+        raise _Closed(
             f"there is no such repository, or it is private ({status})",
             hint=f"check the name; for a private one, {_LOG_IN} with a token that may read it",
         )
@@ -123,3 +145,12 @@ class Hub(Service):
             "FOLDER` and serve that folder, or use a repository that has an export; for a model "
             "under another suffix, add its name to the URL, as /FILE",
         )
+
+
+def _base_model(card: dict[str, Any]) -> str | None:
+    """The one model that this is an export of. One that was trained further may pool otherwise."""
+    if card.get("base_model_relation") in (None, "quantized"):
+        match card.get("base_model"):
+            case str(name) | [str(name)] if _REPOSITORY.fullmatch(name):
+                return name
+    return None

@@ -1,0 +1,1 @@
+"""Photos as the body of a request, or as the files of a form."""

@@ -1,0 +1,1 @@
+"""Tables at `/predict`: records and files in, and records or a file out."""

@@ -1,0 +1,1 @@
+"""The routes for text models, in the protocols that their clients already speak."""

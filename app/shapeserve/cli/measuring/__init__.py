@@ -1,0 +1,1 @@
+"""`compare` and `profile`: run models on the same data, and measure them."""

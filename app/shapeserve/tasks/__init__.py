@@ -1,0 +1,1 @@
+"""Built-in pre- and postprocessing, for requests that bring something other than tensors."""

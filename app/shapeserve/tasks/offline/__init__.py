@@ -1,0 +1,1 @@
+"""Score a file with no server: a reader gives tables, a scorer results, and a writer rows."""

@@ -1,0 +1,1 @@
+"""Tables: records, frames, and CSV, Parquet and Arrow files, as rows for a model."""

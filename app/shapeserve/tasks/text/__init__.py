@@ -1,0 +1,1 @@
+"""Text models: embeddings, reranking and classification, as their own libraries compute them."""

@@ -1,0 +1,1 @@
+"""Embeddings and reranking from text, beside other servers: `python -m benchmarks.text`."""
