@@ -5,8 +5,11 @@ a batch size that no probe tries.
 """
 
 import numpy as np
+import onnx
 import pytest
 
+from shapeserve.graph.rows import RowsMayMix, find_row_axes
+from shapeserve.graph.symbolic import BATCH, Tracer
 from tests.support import scikit
 from tests.support.crowd import at_once, together
 from tests.support.graphs import floats, graph, oracle
@@ -216,7 +219,22 @@ def test_a_tf_idf_pipeline_is_batched(server):
     assert answers_together(server, "tf_idf", texts, "output_label").tolist() == [1, 0, 1]
 
 
-@pytest.mark.parametrize("name", UNSAFE)
+# These mix along axis 0, but keep their columns apart.
+BY_COLUMNS = ("number_as_data", "number_past_a_threshold", "batch_size_not_cancelled")
+
+
+@pytest.mark.parametrize("name", BY_COLUMNS)
+def test_a_near_miss_with_independent_columns_is_batched_only_along_those(server, name):
+    model, reason, x = UNSAFE[name]
+    alone = [oracle(model, {"x": x[:, [column]]})["y"] for column in range(x.shape[1])]
+
+    with pytest.raises(RowsMayMix, match=reason):
+        find_row_axes(Tracer(onnx.load_from_string(model)), {"x": (BATCH, x.shape[1])})
+    assert server.info(name)["batching"]["reason"].endswith("axis 1 of 'x', 'y'")
+    np.testing.assert_array_equal(oracle(model, {"x": x})["y"], np.concatenate(alone, 1))
+
+
+@pytest.mark.parametrize("name", [name for name in UNSAFE if name not in BY_COLUMNS])
 def test_a_near_miss_mixes_rows_and_is_refused_for_its_structure(server, name):
     model, reason, x = UNSAFE[name]
     x = x if isinstance(x, np.ndarray) else np.array(x, object)

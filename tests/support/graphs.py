@@ -65,6 +65,34 @@ def recurrent(operator, before="Identity"):
     return graph(text, w=floats(1, gates, 3), r=floats(1, gates, 2, seed=1))
 
 
+def two_layers(operator, x="N, T, 3", state="2, N, 4"):
+    """A GRU or an LSTM as PyTorch exports it with the batch first, and its states as inputs."""
+    states, gates = ("hc", 16) if operator == "LSTM" else ("h", 12)
+
+    def each(form):
+        return [form.format(name) for name in states]
+
+    lines = ["x0 = Transpose <perm = [1, 0, 2]> (x)"]
+    for at in range(2):
+        given, made = ", ".join(each(f"{{}}_in{at}")), ", ".join(each(f"{{}}_out{at}"))
+        lines += [
+            *each(f"{{0}}_in{at} = Slice({{0}}, n{at}, n{at + 1}, n0)"),
+            f"y{at}, {made} = {operator} <hidden_size = 4> (x{at}, w{at}, r, , , {given})",
+            f"x{at + 1} = Squeeze(y{at}, n1)",
+        ]
+    lines += each("{0}n = Concat <axis = 0> ({0}_out0, {0}_out1)")
+    inputs, outputs = ", ".join(each(f"float[{state}] {{}}")), ", ".join(each("float[] {}n"))
+    return graph(
+        f"""(float[{x}] x, {inputs}) => (float[] y, {outputs}) {{
+            {"  ".join(lines)}  y = Transpose <perm = [1, 0, 2]> (x2)
+        }}""",
+        w0=floats(1, gates, 3),
+        w1=floats(1, gates, 4, seed=1),
+        r=floats(1, gates, 4, seed=2),
+        **{f"n{n}": [n] for n in range(3)},
+    )
+
+
 def save_with_external_data(model, path, location="weights.bin"):
     proto = onnx.load_from_string(model)
     (path.parent / location).unlink(missing_ok=True)

@@ -9,7 +9,7 @@ from tests.support.graphs import floats, graph, oracle
 
 WIDTH = 4  # every graph runs on one row of this width
 _SIZES = """
-    shape = Shape(x)  rows = Gather(shape, c0)  width = Gather(shape, c1)
+    shape = Shape(x)  rows = Gather(shape, c{rows})  width = Gather(shape, c{width})
     blocks = Div(width, c4)  pairs = Div(width, c2)  count = Mul(rows, width)
     all_blocks = Mul(rows, blocks)  all_pairs = Mul(rows, pairs)
     by_row = Concat <axis = 0> (rows, m1)
@@ -20,13 +20,20 @@ _SIZE_NAMES += 2 * ["rows", "blocks", "c1"]
 
 
 class _Builder:
-    def __init__(self, seed):
+    def __init__(self, seed, x="NS", e="N1"):
+        """`x` and `e` have a letter for each axis: N for the rows, S for the width, or a size."""
         self.rng = random.Random(seed)
         self.lines, self.weights = [], dict(_CONSTANTS)
-        self.shapes = {"x": (1, WIDTH), "e": (1, 1)}
+        self.inputs = f"float[{', '.join(x)}] x, float[{', '.join(e)}] e"
+        self.header = _SIZES.format(rows=x.index("N"), width=x.index("S"))
+        self.shapes = {
+            name: tuple(int({"N": 1, "S": WIDTH}.get(letter, letter)) for letter in letters)
+            for name, letters in (("x", x), ("e", e))
+        }
+        self.feeds = {name: floats(*shape) for name, shape in self.shapes.items()}
 
     def model(self, inputs, *lines):
-        body = "\n".join([_SIZES, *self.lines, *lines])
+        body = "\n".join([self.header, *self.lines, *lines])
         return graph(f"({inputs}) => (float[] y) {{ {body} }}", **self.weights)
 
     def constant(self, value):
@@ -94,13 +101,20 @@ class _Builder:
         name = f"n{len(self.lines)}"
         lines = _LOCAL.sub(lambda found: name + found[0], self.candidate())
         try:
-            model = self.model(FREE, lines, f"y = Identity({name}r)")
-            result = oracle(model, {"x": floats(1, WIDTH), "e": floats(1, 1)})["y"]
+            model = self.model(self.inputs, lines, f"y = Identity({name}r)")
+            result = oracle(model, self.feeds)["y"]
         except Exception:  # the engine's exceptions share no narrower base
             return
         if 0 < result.size <= 256 and 0 < result.ndim <= 4:
             self.lines.append(lines)
             self.shapes[f"{name}r"] = result.shape
+
+    def grown(self):
+        """Add a few nodes, and give the last one's result."""
+        length = self.rng.randint(1, 5)
+        while len(self.lines) < length:
+            self.grow()
+        return [*self.shapes][-1]
 
 
 _EQUATIONS = ["ij,ij->ij", "ij,ik->ijk", "ij,kj->ik", "ij,ij->j", "...j,...j->...", "ij,ji->i"]
@@ -111,7 +125,19 @@ FREE = "float[N, S] x, float[N, 1] e"
 def random_graph(seed, inputs=FREE):
     """It takes `x` and `e`, and its output has a first axis as long as theirs."""
     builder = _Builder(seed)
-    length = builder.rng.randint(1, 5)
-    while len(builder.lines) < length:
-        builder.grow()
-    return builder.model(inputs, f"y = Reshape({[*builder.shapes][-1]}, by_row)")
+    return builder.model(inputs, f"y = Reshape({builder.grown()}, by_row)")
+
+
+def random_graph_on_any_axes(seed):
+    """Its inputs and its output have their rows anywhere. Some have no names for their dims."""
+    rng = random.Random(-seed)
+    x = rng.choice(["NS", "SN", "SN", "SN2", "2NS", "1NS", "S2N", "NS2", "2SN2"])
+    builder = _Builder(seed, x, rng.choice(["N1", "1N", "1N1", "2N2", "N", "SN"]))
+    last, inputs = builder.grown(), builder.inputs
+    sizes = rng.choice(["m1, rows", "rows, m1", "c1, rows, m1"])
+    ending = rng.choice([
+        *[f"y = Identity({last})"] * 3,
+        f"y = Transpose({last})",
+        f"sizes = Concat <axis = 0> ({sizes})  y = Reshape({last}, sizes)",
+    ])  # fmt: skip
+    return builder.model(rng.choice([inputs, re.sub("[NS]", "?", inputs)]), ending)

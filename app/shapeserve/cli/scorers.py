@@ -12,6 +12,7 @@ from shapeserve.files import stamp
 from shapeserve.formats.model_file import ModelFile
 from shapeserve.formats.readers import BufferReader
 from shapeserve.formats.writing import to_bytes
+from shapeserve.runtime.batching.axes import describe_axes
 from shapeserve.runtime.batching.safety import Verdict
 from shapeserve.runtime.context import Context
 from shapeserve.runtime.program import Program
@@ -87,12 +88,26 @@ class OpenModel:
         layout.require_rows()
         if self.may_take_text and not layout.declared:
             layout.name_them = "for a text model, name its column with --text"
-        if batch_size is None and not self.batching.enabled:
-            note = f"note: each row runs alone, unless you set --batch-size: {self.batching.reason}"
-            print(note, file=sys.stderr)
-        batch_size = batch_size or (_BATCH_SIZE if self.batching.enabled else 1)
         names, labels = signature.select_outputs(outputs), signature.labels(self.labels)
+        batch_size = self._rows_a_run(names, batch_size)
         return TableScorer(self.program, layout, names, labels, batch_size), layout
+
+    def _rows_a_run(self, outputs: Sequence[str], given: int | None) -> int:
+        """A table's rows go along axis 0, so a batch on another axis is of no use to it."""
+        inputs, verdict = self.program.signature.inputs, self.batching
+        axes = {name: at for name, at in verdict.axes.items() if name in inputs or name in outputs}
+        why = f"the batch is on {describe_axes(axes)}" if axes else verdict.reason
+        if axes and inputs.keys().isdisjoint(axes):
+            if (given or 1) > 1:
+                raise InvalidRequest(
+                    f"the rows of a table cannot share a run, since {why}",
+                    hint="leave out --batch-size, or ask for the other outputs only",
+                )
+            if given is None:
+                print(f"note: each row runs alone: {why}", file=sys.stderr)
+        elif given is None and (axes or not verdict.enabled):
+            print(f"note: each row runs alone, unless you set --batch-size: {why}", file=sys.stderr)
+        return given or (_BATCH_SIZE if verdict.enabled and not axes else 1)
 
     def for_text(
         self, columns: Sequence[str], prompt_name: str | None, *, truncate: bool

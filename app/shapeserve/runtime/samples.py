@@ -66,8 +66,14 @@ class Sample:
     def with_shapes(self, shapes: Mapping[str, tuple[int, ...]]) -> "Sample":
         return replace(self, shapes=self.shapes | dict(shapes))
 
-    def with_rows(self, names: Sequence[str], rows: int) -> "Sample":
-        return self.with_shapes({name: (rows, *self.shapes[name][1:]) for name in names})
+    def with_rows(
+        self, names: Sequence[str], rows: int, axes: Mapping[str, int] | None = None
+    ) -> "Sample":
+        """The rows are on axis 0, unless `axes` has another for that input."""
+        shapes = {name: [*self.shapes[name]] for name in names}
+        for name, shape in shapes.items():
+            shape[axes.get(name, 0) if axes else 0] = rows
+        return self.with_shapes({name: tuple(shape) for name, shape in shapes.items()})
 
     def random_feeds(self, names: Sequence[str], rng: np.random.Generator) -> Tensors:
         """The feeds, with random values in the named inputs."""

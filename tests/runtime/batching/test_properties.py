@@ -1,6 +1,7 @@
 """Whatever is merged, repaired or padded equals its parts, at several widths."""
 
 from collections import Counter
+from itertools import product
 
 import numpy as np
 import pytest
@@ -10,9 +11,12 @@ from shapeserve.formats.model_file import ModelFile
 from shapeserve.formats.readers import BufferReader
 from shapeserve.runtime.batching.padding import Fill, judge_padding
 from shapeserve.runtime.batching.safety import holds_at
+from shapeserve.runtime.footprint import Footprint
 from shapeserve.runtime.program import Program
+from shapeserve.serving.scheduling.batcher import Batcher
+from shapeserve.serving.scheduling.batching import QueuedRequest
 from tests.support.graphs import floats, plain_session
-from tests.support.random_graphs import random_graph
+from tests.support.random_graphs import random_graph, random_graph_on_any_axes
 
 WIDTHS = (1, 2, 3, 4, 6, 8, 12)
 BATCHES = (2, 3, 4, 8)
@@ -61,7 +65,7 @@ def test_whatever_is_merged_equals_its_parts(first):
         source = random_graph(seed)
         program, _, verdict = judged(source)
         session = as_written(source)
-        for width in WIDTHS if verdict.enabled else ():
+        for width in WIDTHS if verdict.on_axis_0 else ():
             shapes = {"x": (1, width), "e": (1, 1)}
             is_merged = verdict.every_shape or holds_at(program.origin.tracer, shapes)
             seen[verdict.every_shape, is_merged] += 1
@@ -71,6 +75,54 @@ def test_whatever_is_merged_equals_its_parts(first):
 
     # Merged at every width, merged at some, and refused at some.
     assert min(seen[True, True], seen[False, True], seen[False, False]) > 3, seen
+
+
+def request_of(signature, axes, rows, width, seed):
+    feeds = {}
+    for at, spec in enumerate(signature.main_inputs):
+        shape = [width if size < 0 else size for size in spec.shape.sizes]
+        shape[axes.get(spec.name, 0)] = rows
+        feeds[spec.name] = floats(*shape, seed=2 * seed + at)
+    return QueuedRequest(b"", 0, feeds, ("y",), None)
+
+
+def check_on_any_axes(seed, seen):
+    source = random_graph_on_any_axes(seed)
+    program, _, verdict = judged(source)
+    moved = "".join(name for name in "xey" if name in verdict.axes)
+    seen[moved or "axis 0" if verdict.enabled else "refused"] += 1
+    batcher = Batcher(program, None, verdict, None, Footprint(program, 1 << 30, 1 << 30))
+    session = plain_session(source)
+    for width, counts in product(WIDTHS if verdict.enabled else (), [(1, 1, 1), (2, 1, 3, 2)]):
+        batch = [
+            request_of(program.signature, verdict.axes, rows, width, at)
+            for at, rows in enumerate(counts)
+        ]
+        for array in batch[-1].feeds.values():
+            array[...] = np.nan
+        shapes = {name: array.shape for name, array in batch[0].feeds.items()}
+        if not (verdict.every_shape or holds_at(program.origin.tracer, shapes, verdict.axes)):
+            seen["shapes refused"] += 1
+            continue
+        for request in batch:
+            batcher.classify(request)
+        assert len({request.kind for request in batch}) == 1
+        for request, own in zip(batch[:-1], batcher.execute(batch, None, False), strict=False):
+            alone, case = answer(session, request.feeds), f"{seed} at {width}"
+            assert (alone is None) == isinstance(own, Exception), case
+            if alone is not None:
+                assert own["y"].flags.c_contiguous, case
+                np.testing.assert_allclose(own["y"], alone, 1e-3, 1e-4, err_msg=case, strict=True)
+                seen["compared"] += 1
+
+
+@pytest.mark.parametrize("first", range(0, 2 * SEEDS, SEEDS))
+def test_whatever_is_merged_on_other_axes_equals_its_parts(first):
+    seen = Counter()
+    for seed in range(first, first + SEEDS):
+        check_on_any_axes(seed, seen)
+
+    assert min(seen[kind] for kind in ("xey", "xe", "refused", "shapes refused")) > 3, seen
 
 
 @pytest.mark.parametrize("width", ["S", 4])
@@ -100,7 +152,7 @@ def test_whatever_is_padded_equals_its_parts():
         program, sample, verdict = judged(source)
         fills = {"x": Fill(1, np.float32(0))}
         probe = (
-            verdict.enabled and judge_padding(program.engine, program.signature, sample, fills)[0]
+            verdict.on_axis_0 and judge_padding(program.engine, program.signature, sample, fills)[0]
         )
         session, lengths = as_written(source), []
         for length in range(33, 41) if probe else ():

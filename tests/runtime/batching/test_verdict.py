@@ -112,6 +112,12 @@ UNSAFE = {
              scales=np.float32([1, 2, 3])),
         "QuantizeLinear",
     ),
+    "picked_from_two_tables": (
+        rows("t = Transpose(x) i = Cast <to = 7> (t) "
+             "p = ai.onnx.ml.ArrayFeatureExtractor(tables, i) "
+             "y = Transpose(p)", tables=floats(4, 5)),
+        "several tables",
+    ),
     "never_runs": (rows("y = Reshape(x, odd)", odd=[3, 3]), "the probe could not run"),
 }  # fmt: skip
 

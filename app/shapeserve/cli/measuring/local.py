@@ -16,6 +16,7 @@ from shapeserve.cli.scorers import OpenModel
 from shapeserve.engine import Engine, RunControl
 from shapeserve.errors import InferenceFailed, InvalidRequest
 from shapeserve.graph.inputs.values import id_counts
+from shapeserve.runtime.batching.axes import Axes
 from shapeserve.runtime.samples import made_up_feeds, spread_out
 from shapeserve.serving.sources.external_data import model_bytes
 from shapeserve.tasks.images.preprocessing import MAX_PIXELS
@@ -155,7 +156,7 @@ class LocalModel:
         results = self._program.run(feeds, signature.select_outputs(wanted))
         dumps(encode_outputs(results, signature))  # as the server would, for its time
         self.times.postprocess += perf_counter() - self._engine.marked
-        self.times.rows += rows_of(feeds)
+        self.times.rows += rows_of(feeds, self.model.batching.axes)
         return results
 
     def _scorer(self) -> tuple[Scorer, Iterator[Table]]:
@@ -201,9 +202,9 @@ class LocalModel:
             self._engine.marked = perf_counter()
 
 
-def rows_of(feeds: Tensors) -> int:
-    arrays = (value for value in feeds.values() if isinstance(value, np.ndarray) and value.ndim)
-    return next(map(len, arrays), 0) or 1
+def rows_of(feeds: Tensors, axes: Axes) -> int:
+    arrays = {name: v for name, v in feeds.items() if isinstance(v, np.ndarray) and v.ndim}
+    return next((array.shape[axes.get(name, 0)] for name, array in arrays.items()), 0) or 1
 
 
 def first_rows(tables: Iterator[Table], most: int | None) -> Iterator[Table]:

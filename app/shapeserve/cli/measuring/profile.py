@@ -85,7 +85,7 @@ def _shares(times: list[NodeTime], key: Callable[[NodeTime], str]) -> dict[str, 
 def _throughput(model: LocalModel) -> Iterator[tuple[int, float]]:
     """With copies of the first row; for text, of a made-up sentence."""
     program, first, text = model.model.program, model.first_feeds[0], model.text
-    outputs = [*program.signature.outputs]
+    outputs, axes = [*program.signature.outputs], model.model.batching.axes
     is_batched = model.model.batching.enabled and not (text and text.program.merging == "alone")
     for size in _BATCH_SIZES if is_batched else _BATCH_SIZES[:1]:
         rows = size
@@ -95,11 +95,12 @@ def _throughput(model: LocalModel) -> Iterator[tuple[int, float]]:
             )
             seconds = _seconds(partial(text.program.run, [tokens] * size))
         elif not is_batched:
-            rows, seconds = rows_of(first), _seconds(partial(program.execute, first, outputs))
-        elif size * sum(value[:1].nbytes for value in first.values()) > _MAX_BATCH_BYTES:
-            return
+            rows, seconds = rows_of(first, axes), _seconds(partial(program.execute, first, outputs))
         else:
-            feeds = {name: np.repeat(value[:1], size, 0) for name, value in first.items()}
+            row = {name: value.take([0], axes.get(name, 0)) for name, value in first.items()}
+            if size * sum(value.nbytes for value in row.values()) > _MAX_BATCH_BYTES:
+                return
+            feeds = {name: np.repeat(value, size, axes.get(name, 0)) for name, value in row.items()}
             try:
                 program.signature.check(feeds)
                 seconds = _seconds(partial(program.execute, feeds, outputs))

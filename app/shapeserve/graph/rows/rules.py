@@ -195,6 +195,8 @@ def _attention(ctx: NodeContext) -> None:
 def _pick_features(ctx: NodeContext) -> None:
     if 0 in ctx.rows:
         NodeContext(ctx.step, {0: ctx.rows[0]}).avoid([-1])
+    elif product(ctx.step.shape()[:-1]) != 1:  # then the result is no reshape of the indices
+        raise ctx.refuse("picks from several tables for each row")
 
 
 def _each(names: str, rule: Rule, domain: str = "") -> dict[str, Rule]:

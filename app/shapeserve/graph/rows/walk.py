@@ -3,7 +3,7 @@
 The batch size is a symbol throughout, so a proof holds for every batch size, including one.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from shapeserve.graph.rows.numbering import RowNumbers
 from shapeserve.graph.rows.rules import REGROUPING, RULES, NodeContext, Rows, RowsMayMix, RowsMix
@@ -13,7 +13,6 @@ from shapeserve.graph.symbolic import (
     Sizes,
     Step,
     Tensor,
-    Trace,
     Tracer,
     Undecided,
     has_batch,
@@ -32,13 +31,20 @@ RANDOM = (
 _AS_DATA = "uses the batch size as data"
 
 
-def prove_rows_independent(tracer: Tracer, shapes: Mapping[str, Sizes]) -> Trace:
-    """Raise `RowsMayMix` unless each row's result is the same in a batch as alone.
+def prove_rows_independent(tracer: Tracer, shapes: Mapping[str, Sizes]) -> None:
+    """As `find_row_axes`, for callers that need every output's rows on axis 0."""
+    for name, axis in find_row_axes(tracer, shapes).items():
+        if axis:
+            raise _lacks_rows(name)
 
-    Batched inputs' shapes start with `BATCH`. Other symbols stand for any size above zero.
+
+def find_row_axes(tracer: Tracer, shapes: Mapping[str, Sizes]) -> dict[str, int]:
+    """Each output's batch axis. Raises `RowsMayMix` unless each row gets what it gets alone.
+
+    A batched input has `BATCH` as one of its sizes. Other symbols stand for any size above zero.
     """
     trace = tracer.trace_shapes(shapes)
-    tracker = _RowTracker([t for t in trace.inputs.values() if t.shape and t.shape[0] == BATCH])
+    tracker = _RowTracker(trace.inputs.values())
     for step in trace.steps[: -1 if trace.mismatch else None]:
         try:
             tracker.visit(step)
@@ -46,14 +52,14 @@ def prove_rows_independent(tracer: Tracer, shapes: Mapping[str, Sizes]) -> Trace
             raise RowsMayMix(f"{step.node} has shapes that may change with the batch") from None
     if trace.mismatch:
         raise RowsMayMix(str(trace.mismatch))
-    for name, tensor in trace.outputs.items():
-        tracker.check_output(name, tensor)
-    return trace
+    return {name: tracker.output_axis(name, tensor) for name, tensor in trace.outputs.items()}
 
 
 class _RowTracker:
-    def __init__(self, inputs: list[Tensor]) -> None:
-        self._rows: dict[Tensor | None, Rows] = dict.fromkeys(inputs, Rows(axis=0, run=1))
+    def __init__(self, inputs: Iterable[Tensor]) -> None:
+        self._rows: dict[Tensor | None, Rows] = {
+            t: Rows(t.shape.index(BATCH), run=1) for t in inputs if t.shape and BATCH in t.shape
+        }
         self._sized: set[Tensor | None] = set()  # tensors whose values hold the batch size
         self._padded: dict[Tensor | None, Step] = {}  # tensors that a Tokenizer padded
         self._row_numbers = RowNumbers()
@@ -92,12 +98,14 @@ class _RowTracker:
             if not reads_own_rows:
                 self._row_numbers.follow(step, self._rows.get(step.outputs[0]))
 
-    def check_output(self, name: str, tensor: Tensor) -> None:
+    def output_axis(self, name: str, tensor: Tensor) -> int:
         self._row_numbers.check_output(name, tensor)
         if tokenizer := self._padded.get(tensor):
             raise _padding_shows(tokenizer)
-        if self._rows.get(tensor) != Rows(0, 1) or (tensor.shape or ())[0] != BATCH:
-            raise RowsMayMix(f"output {name!r} does not have one row for each input row")
+        rows = self._rows.get(tensor)
+        if rows is None or rows.run != 1 or (tensor.shape or ())[rows.axis] != BATCH:
+            raise _lacks_rows(name)
+        return rows.axis
 
     def _follow_padding(self, step: Step) -> None:
         """Allow a Tokenizer's padding only into a TfIdfVectorizer that skips it (scikit-learn)."""
@@ -110,6 +118,10 @@ class _RowTracker:
                 self._padded[step.outputs[0]] = tokenizer
             elif op != "TfIdfVectorizer" or pad in step.attribute("pool_strings", ()):
                 raise _padding_shows(tokenizer)
+
+
+def _lacks_rows(output: str) -> RowsMayMix:
+    return RowsMayMix(f"output {output!r} does not have one row for each input row")
 
 
 def _padding_shows(tokenizer: Step) -> RowsMayMix:

@@ -1,8 +1,9 @@
 """Decide which requests may share a run, merge their inputs, and split the outputs."""
 
+import math
 from collections.abc import Iterable
 from functools import partial
-from itertools import chain
+from itertools import accumulate, chain, pairwise
 
 import numpy as np
 
@@ -22,6 +23,7 @@ from shapeserve.serving.scheduling.batching import (
 )
 from shapeserve.serving.scheduling.shape_checks import ShapeChecks
 from shapeserve.serving.servable import Outcome
+from shapeserve.tensors.dtypes import Array
 from shapeserve.tensors.signature import Tensors
 
 # Past these, a batch keeps its first request waiting for its last, and takes much memory.
@@ -45,7 +47,9 @@ class Batcher:
         self.cost_follows_shape = program.origin.cost_follows_shape
         self.has_latency_session = latency_program is not None
         inputs = program.signature.main_inputs
-        self._inputs = [spec.name for spec in inputs] if verdict.enabled else []
+        self._axes = axes = verdict.axes
+        self._inputs = [(p.name, axes.get(p.name, 0)) for p in inputs] if verdict.enabled else []
+        probe = None if axes else probe  # it has tried rows on axis 0 only
         self._padding = probe.padding if probe else None
         self._every_shape = verdict.every_shape
         self._merges_any_shape = verdict.every_shape and probe is None
@@ -87,13 +91,14 @@ class Batcher:
         feeds = request.feeds
         # A request that overrides an initializer has an input too many, and runs alone.
         if self._inputs and len(feeds) == len(self._inputs):
-            rows = len(feeds[self._inputs[0]])
+            name, axis = self._inputs[0]
+            rows = feeds[name].shape[axis]
             row_shapes: RowShapes = ()
-            for name in self._inputs:
-                array = feeds[name]
-                if len(array) != rows or not array.size:
+            for name, axis in self._inputs:
+                shape = (array := feeds[name]).shape
+                if shape[axis] != rows or not array.size:
                     break
-                row_shapes += (array.shape[1:],)
+                row_shapes += (shape[:axis] + shape[axis + 1 :] if axis else shape[1:],)
             else:
                 request.rows, request.shapes, request.kind = (
                     rows,
@@ -102,7 +107,7 @@ class Batcher:
                 )
                 length = self._padding.length(feeds) if self._padding else None
                 if self._padding and length and not self._checks.has_failed((row_shapes, length)):
-                    groups = [self._padding.group(n, feeds[n].shape)[1:] for n in self._inputs]
+                    groups = [self._padding.group(n, feeds[n].shape)[1:] for n, _ in self._inputs]
                     request.length, request.kind = length, (request.outputs, "padded", *groups)
                 return
         shapes = [(name, getattr(value, "shape", None)) for name, value in feeds.items()]
@@ -133,24 +138,41 @@ class Batcher:
         padding = self._padding if batch[0].length else None
         length = max([request.length or 0 for request in batch]) if padding else 0
         feeds = {}
-        for name in self._inputs:
+        for name, axis in self._inputs:
             arrays = [request.feeds[name] for request in batch]
-            feeds[name] = padding.join(name, arrays, length) if padding else np.concatenate(arrays)
+            feeds[name] = (
+                padding.join(name, arrays, length) if padding else np.concatenate(arrays, axis)
+            )
         if control is not None:
             self._footprint.check(feeds, batch[0].outputs)
         results = program.execute_merged(feeds, batch[0].outputs, control)
-        rows = len(feeds[name])
+        rows = feeds[name].shape[axis]
         parts: list[Tensors] = [{} for _ in batch]
         for name, result in results.items():
-            if result.shape[:1] != (rows,):
+            axis = self._axes.get(name, 0)
+            if result.shape[axis : axis + 1] != (rows,):
                 raise InferenceFailed("at this shape, an output has not one row for each input")
-            if padding and any(result.shape[axis] != length for axis in padding.trimmed[name]):
+            if axis:
+                for part, own in zip(parts, _split(result, axis, batch), strict=True):
+                    part[name] = own
+                continue
+            if padding and any(result.shape[at] != length for at in padding.trimmed[name]):
                 raise InferenceFailed("at this length, an output is not as long as the input")
             start = 0
             for request, part in zip(batch, parts, strict=True):
                 own = result[start : (start := start + request.rows)]
                 part[name] = padding.trim(name, own, request.length or 0) if padding else own
         return [*parts]
+
+
+def _split(result: Array, axis: int, batch: list[QueuedRequest]) -> Iterable[Array]:
+    """Each request's rows along a later axis, contiguous as the encoders need them."""
+    before, (rows, *after) = result.shape[:axis], result.shape[axis:]
+    if rows == len(batch):  # one row each, so one copy serves them all
+        by_row = result.reshape(math.prod(before), rows, math.prod(after)).swapaxes(0, 1)
+        return list(np.ascontiguousarray(by_row).reshape(rows, *before, 1, *after))
+    whole, ends = (slice(None),) * axis, accumulate([request.rows for request in batch], initial=0)
+    return [np.ascontiguousarray(result[(*whole, slice(*own))]) for own in pairwise(ends)]
 
 
 def _may_merge(
@@ -161,7 +183,10 @@ def _may_merge(
 ) -> bool:
     """Whether requests of these shapes get their own answers in a batch; padded, if of a length."""
     (row_shapes, length), specs = key, program.signature.main_inputs
-    shapes = {spec.name: (1, *shape) for spec, shape in zip(specs, row_shapes, strict=True)}
-    if not (verdict.every_shape or holds_at(program.origin.tracer, shapes)):
+    shapes = {}
+    for spec, shape in zip(specs, row_shapes, strict=True):
+        axis = verdict.axes.get(spec.name, 0)
+        shapes[spec.name] = (*shape[:axis], 1, *shape[axis:])
+    if not (verdict.every_shape or holds_at(program.origin.tracer, shapes, verdict.axes)):
         return False
     return length is None or (probe is not None and probe.holds_at(shapes, length))

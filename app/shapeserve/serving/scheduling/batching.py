@@ -29,7 +29,7 @@ class QueuedRequest(Waiter):
         self.deliver: Deliver | None = deliver
         self.queued_at = time.perf_counter()
         self.kind: Hashable = None  # requests of one kind cost the same for each row
-        self.shapes: RowShapes = ()  # past axis 0, if it may share a run with others of its kind
+        self.shapes: RowShapes = ()  # without the batch axis, if it may share a run with its kind
         self.rows = 1
         self.length: int | None = None  # if it may be padded
 

@@ -42,7 +42,7 @@ def build_text_program(
     expected = _answer_alone(plain, texts)
     plain = replace(plain, description=replace(description, width=expected.shape[1]))
 
-    may_merge = batching.enabled and batching.every_shape
+    may_merge = batching.on_axis_0 and batching.every_shape
     may_pad = may_merge and MASK in inputs and not description.fixed_length
     sides: tuple[Merging, ...] = ("right", "left") if may_pad else ()
     start = partial(_start, context=program.origin.context, save_in=save_in)
