@@ -217,7 +217,7 @@ class DeadlineExceeded(ShapeserveError):
 
 
 class HookFailed(ShapeserveError):
-    """The model's `preprocess` or `postprocess` hook has a bug."""
+    """The model's `preprocess`, `postprocess` or `handle` hook has a bug."""
 
     code, status = "hook_failed", 500
 

@@ -4,7 +4,7 @@ import pytest
 from tests.support.graphs import ADD, DIGITS, SLOW, floats, graph, identity, oracle, scale
 from tests.support.rpc import Client
 from tests.support.server import Server, folder_of
-from tests.support.triton import model_folder
+from tests.support.triton import model_folder, scheduled_repository
 
 pytestmark = pytest.mark.clients
 
@@ -46,6 +46,15 @@ def address(server, client):
 @pytest.mark.parametrize("client", ["http", "grpc", "http.aio", "grpc.aio"])
 def test_tritonclient(run_program, server, samples, client):
     printed = run_program("triton", "use_triton.py", client, address(server, client), samples)
+
+    assert printed.endswith("passed\n")
+
+
+@pytest.mark.parametrize("client", ["http", "grpc"])
+def test_tritonclient_runs_ensembles_and_sequences(run_program, serve, tmp_path, client):
+    server = serve(scheduled_repository(tmp_path), "--grpc-port=0", "--workers=2")
+
+    printed = run_program("triton", "use_triton_sequences.py", client, address(server, client))
 
     assert printed.endswith("passed\n")
 

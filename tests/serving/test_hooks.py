@@ -24,7 +24,7 @@ BROKEN = {
     "data": ("open(__file__ + '.txt')", "No such file or directory: 'data_hooks.py.txt'"),
     "elsewhere": ("open('/no such/private folder/a.txt')", "No such file or directory: 'a.txt'"),
     "exit": ("import sys\nsys.exit('no licence')", "line 2: SystemExit: no licence"),
-    "neither": ("def pre_process(request): ...", "neither 'preprocess' nor 'postprocess'"),
+    "neither": ("def pre_process(request): ...", "no 'preprocess', 'postprocess' or 'handle'"),
     "value": ("preprocess = 3", "'preprocess' must be a function of (request)"),
     "arguments": ("def postprocess(a, b, c): ...", "a function of (outputs) or (outputs, request)"),
     "async": ("async def preprocess(request): ...", "cannot be async"),

@@ -5,7 +5,7 @@ from functools import partial
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
-from starlette.routing import Match
+from starlette.routing import Match, WebSocketRoute
 from starlette.types import Receive, Scope, Send
 
 from shapeserve import __version__
@@ -18,6 +18,7 @@ from shapeserve.api.native.schemas import ErrorReply
 from shapeserve.api.services import Services
 from shapeserve.api.v1 import models as v1
 from shapeserve.api.v2 import routes as v2
+from shapeserve.api.websocket import stream
 from shapeserve.errors import InvalidRequest, MethodNotAllowed, NotFound, ShapeserveError, quote
 from shapeserve.serving.config.settings import Settings
 from shapeserve.serving.sources.opening import open_source
@@ -47,6 +48,8 @@ class App(FastAPI):
         self.services = services
         for module in _ROUTED:
             self.include_router(module.router)
+        # As an ASGI app, so that the router adds nothing to each message.
+        self.router.routes.append(WebSocketRoute(stream.PATH, stream.Endpoint(services)))
         for kind in _HANDLED:
             self.add_exception_handler(kind, _handle_error)
 
@@ -92,6 +95,10 @@ async def _handle_error(routed: Request, error: Exception) -> Response:
             if route.matches({**routed.scope, "method": method})[0] is Match.FULL
         )
         error = MethodNotAllowed(f"{path} does not take {routed.method}", hint=f"use {allowed}")
+    elif isinstance(error, HTTPException) and stream.is_path(routed.scope["path"]):
+        error = InvalidRequest(
+            f"{path} is a WebSocket", hint="open it with a ws:// URL, or use /predict"
+        )
     elif isinstance(error, HTTPException):
         error = NotFound(f"there is no route {path}", hint="the routes are listed at /docs")
     response = respond(error_reply(routed.scope[REQUEST_KEY].fail(error)))

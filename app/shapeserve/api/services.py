@@ -3,9 +3,11 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 
 from shapeserve.api.auth import Auth
 from shapeserve.api.core.access_log import AccessLog
+from shapeserve.api.core.forwarding import answer_forwarded
 from shapeserve.api.core.handler import Handler
 from shapeserve.api.core.request_context import Admission
 from shapeserve.host import usable_memory
@@ -19,9 +21,12 @@ from shapeserve.serving.lifecycle.residency import Residency, model_budget
 from shapeserve.serving.memory import keep_trimming
 from shapeserve.serving.metrics.counts import Counts
 from shapeserve.serving.metrics.shared import Metrics
+from shapeserve.serving.peers.links import Links
 from shapeserve.serving.peers.worker_group import WorkerGroup
 from shapeserve.serving.rollouts.shadows import Shadows
 from shapeserve.serving.scheduling.contention import Contention
+from shapeserve.serving.sequences.directory import Directory
+from shapeserve.serving.sequences.sequences import Sequences
 from shapeserve.serving.sources.source import Source
 from shapeserve.serving.state.store import Store
 from shapeserve.serving.supervision.crashes import Crashes
@@ -64,7 +69,9 @@ class Services:
         self.admission = Admission(settings, Auth(settings, store))
         self.watchdog.request_bytes = lambda: self.admission.held_bytes
         self.shadows = Shadows(self.manager, self.contention)
-        self.handler = Handler(self.manager, self.shadows)
+        self.sequences = Sequences(self.manager, Directory(self.group, settings.max_sequences))
+        self.links = Links(self.group)
+        self.handler = Handler(self.manager, self.shadows, self.sequences, self.links)
         self.access_log = AccessLog(settings, self.metrics)
 
     @asynccontextmanager
@@ -76,10 +83,12 @@ class Services:
             self.watchdog.keep_watching(self.manager.take_out_crashing),
             self.shadows.keep_running(),
             self.shadows.keep_writing(),
+            self.sequences.keep_sweeping(),
         )
         tasks = [asyncio.create_task(work) for work in works]
         try:
-            with self.access_log.running():
+            answer = partial(answer_forwarded, self.admission, self.handler.handle)
+            with self.access_log.running(), self.links.listening(answer):
                 async with self.manager.running(), self.jobs.running():
                     yield
         finally:

@@ -6,11 +6,13 @@ import shlex
 from pathlib import Path
 from urllib.parse import quote
 
-from shapeserve.api.native.examples import example_inputs, has_example
+from shapeserve.api.native.examples import example_body
 from shapeserve.cli.logs import printable
-from shapeserve.serving.lifecycle.entry import ModelEntry
+from shapeserve.errors import listing
 from shapeserve.serving.lifecycle.manager import ModelManager
 from shapeserve.serving.lifecycle.served_model import ServedModel
+from shapeserve.serving.pipelines.entry import Entry
+from shapeserve.tensors.signature import Signature
 
 log = logging.getLogger(__name__)
 
@@ -36,41 +38,57 @@ def print_banner(manager: ModelManager, url: str, grpc_address: str | None) -> N
         settings = manager.settings
         place = settings.folder if isinstance(settings.path, Path) else settings.path
         lines += [f"There are no models yet; put one in {place}", ""]
-    if served := next((e.served for e in entries if e.served and _can_try(e.served)), None):
+    models = (entry.served for entry in entries if isinstance(entry.served, ServedModel))
+    if served := next(filter(_can_try, models), None):
         lines += ["Try it:", f"  {_curl(served, url, manager.settings.api_key is not None)}", ""]
     print("\n" + "\n".join(map(printable, lines)), flush=True)
 
 
-def _describe(entry: ModelEntry) -> list[str]:
+def _describe(entry: Entry) -> list[str]:
     if (served := entry.served) is None:
         reason = f": {entry.failure.error}" if entry.failure else ""
         return [f"{entry.plan.id}  {entry.state}{reason}"]
     lines = [f"{served.id}  version {served.version}"]
+    if not isinstance(served, ServedModel):
+        steps = ", ".join(step.name for step in served.summary.wiring.steps)
+        return [
+            *lines,
+            f"  steps    {steps or 'in its handle hook, at /invoke'}",
+            *_tensors(served.signature),
+        ]
+    if state := served.summary.state:
+        lines.append(f"  state    {listing([tensor.name for tensor in state.tensors])}")
     if text := served.loaded.summary.text:
         lines.append(f"  task     {text.task}, for texts of up to {text.max_tokens} tokens")
     if image := served.loaded.summary.image:
         if image.classifier:
             lines.append(f"  task     classify, into {len(image.classifier.labels):,} classes")
         lines.append(f"  photos   {image.preprocessing}")
-    signature, batching = served.signature, served.loaded.batching
+    lines += _tensors(served.signature)
+    if served.loaded.example.failure:
+        lines.append("  example  none: no made-up input ran, so send one of your own")
+    batching = served.loaded.batching
+    return [*lines, f"  batching {'on' if batching.enabled else f'off: {batching.reason}'}"]
+
+
+def _tensors(signature: Signature) -> list[str]:
+    lines = []
     for side, specs in ("input", signature.main_inputs), ("output", [*signature.outputs.values()]):
         lines += [f"  {side:<9}{spec}" for spec in specs[:_MAX_TENSORS]]
         if len(specs) > _MAX_TENSORS:
             lines.append(f"  {'':<9}and {len(specs) - _MAX_TENSORS} more")
-    if not has_example(served):
-        lines.append("  example  none: no made-up input ran, so send one of your own")
-    return [*lines, f"  batching {'on' if batching.enabled else f'off: {batching.reason}'}"]
+    return lines
 
 
 def _can_try(served: ServedModel) -> bool:
     summary = served.loaded.summary
-    return bool(summary.text or summary.image) or has_example(served)
+    return bool(summary.text or summary.image) or served.loaded.example.failure is None
 
 
 def _example(served: ServedModel) -> tuple[str, dict[str, object]]:
     own, text = f"/models/{quote(served.id, safe='')}", served.loaded.summary.text
     if text is None:
-        return f"{own}/predict", {"inputs": example_inputs(served, _MAX_SPELT_OUT)}
+        return f"{own}/predict", example_body(served, served.loaded.example, _MAX_SPELT_OUT)
     if text.task == "embed":
         return "/v1/embeddings", {"model": served.id, "input": "Hello, world"}
     if text.task == "rerank":

@@ -2,23 +2,27 @@
 
 import io
 import time
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
-from typing import Any, Self, TypeAlias, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar, overload
 
 import httpx
 
 from shapeserve.client import bodies, photos, tables, text
 from shapeserve.client.bodies import Source, json_request
 from shapeserve.client.channel import Channel, path_of, read
-from shapeserve.client.failures import TimedOut
+from shapeserve.client.events import is_event_stream, read_events
+from shapeserve.client.failures import TimedOut, from_transport
 from shapeserve.client.photos import Photo
 from shapeserve.client.uploads import model_content
 from shapeserve.errors import InvalidRequest, InvalidState, NotReady, quote
 from shapeserve.tasks.tables.frames import library_of
 from shapeserve.tensors.dtypes import Array
+
+if TYPE_CHECKING:
+    from shapeserve.client.stream import Stream
 
 Document: TypeAlias = dict[str, Any]
 Version: TypeAlias = str | int | None
@@ -192,6 +196,61 @@ class Client:
     ) -> Any:
         """Call a model's hooks with bytes, text, a `Path` or JSON values; or with a form of
         `files`, whose other fields are `body`. Never retried, since a hook may have effects."""
+        reply = self._invoke(model, body, files, query, version, timeout, stream=False)
+        return (
+            [*read_events([reply.content])]
+            if is_event_stream(reply)
+            else read(reply, bodies.hook_reply)
+        )
+
+    def events(
+        self,
+        model: str,
+        body: Any = None,
+        *,
+        files: Mapping[str, Source] | None = None,
+        query: Mapping[str, Any] | None = None,
+        version: Version = None,
+        timeout: float | None = None,
+    ) -> Iterator[Any]:
+        """As `invoke`, but gives what a `handle` hook yields as it comes. Closing it stops that."""
+        with closing(
+            self._invoke(model, body, files, query, version, timeout, stream=True)
+        ) as reply:
+            try:
+                if is_event_stream(reply):
+                    yield from read_events(reply.iter_bytes())
+                else:
+                    reply.read()
+                    yield read(reply, bodies.hook_reply)
+            except httpx.RequestError as error:
+                raise from_transport(error, safe=False) from error
+
+    def stream(
+        self,
+        model: str,
+        outputs: Sequence[str] | None = None,
+        *,
+        version: Version = None,
+        timeout: float | None = None,
+    ) -> "Stream":
+        """Start a sequence. Use it in a `with` block, and call its `predict` for each step."""
+        from shapeserve.client.stream import Stream
+
+        path, query = path_of("models", model, "stream"), _given(outputs=outputs, version=version)
+        return Stream(*self._channel.websocket(path, query, timeout))
+
+    def _invoke(
+        self,
+        model: str,
+        body: Any,
+        files: Mapping[str, Source] | None,
+        query: Mapping[str, Any] | None,
+        version: Version,
+        timeout: float | None,
+        *,
+        stream: bool,
+    ) -> httpx.Response:
         with ExitStack() as stack:
             if not files:
                 request = stack.enter_context(bodies.hook_request(body))
@@ -200,11 +259,13 @@ class Client:
                 request = {"files": parts, "data": body}
             else:
                 raise InvalidRequest("beside files, the body is a dict of the form's other fields")
-            path, params = path_of("models", model, "invoke"), _given(version=version)
-            reply = self._channel.send(
-                "POST", path, params={**(query or {}), **params}, timeout=timeout, **request
+            path, params = (
+                path_of("models", model, "invoke"),
+                {**(query or {}), **_given(version=version)},
             )
-        return read(reply, bodies.hook_reply)
+            return self._channel.send(
+                "POST", path, params=params, timeout=timeout, stream=stream, **request
+            )
 
     def health(self) -> Document:
         """`live`, `ready`, and each model's state. Does not raise if the server is not ready."""

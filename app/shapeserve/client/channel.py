@@ -39,7 +39,7 @@ class Channel:
             raise InvalidSettings("timeout must be above 0, and retries at least 0")
         self._as_user, self._as_admin = _bearer(api_key or admin_key), _bearer(admin_key or api_key)
         self._timeout, self._retries = timeout, retries
-        options = {"limits": _LIMITS, **options}
+        self._options = options = {"limits": _LIMITS, **options}
         self._http = httpx.Client(base_url=_base_url(url), **options)
 
     def close(self) -> None:
@@ -54,11 +54,14 @@ class Channel:
         admin: bool = False,
         timeout: float | None = None,
         headers: dict[str, str] | None = None,
+        stream: bool = False,
         **request: Any,
     ) -> httpx.Response:
-        """Return a successful reply, or raise. Only `safe` (read-only) calls are retried."""
-        if self._http.is_closed:
-            raise InvalidState("the client is closed")
+        """Return a successful reply, or raise. Only `safe` (read-only) calls are retried.
+
+        With `stream`, the caller reads the reply and closes it.
+        """
+        self._require_open()
         seconds = self._timeout if timeout is None else timeout
         request["timeout"] = httpx.Timeout(seconds, connect=min(_CONNECT_SECONDS, seconds or 1e9))
         request["headers"] = (self._as_admin if admin else self._as_user) | (headers or {})
@@ -68,7 +71,11 @@ class Channel:
         pauses = _Pauses(self._retries if safe else 0, seconds)
         while True:
             try:
-                reply = self._http.request(method, path, **request)
+                reply = self._http.send(
+                    self._http.build_request(method, path, **request), stream=stream
+                )
+                if not reply.is_success:
+                    reply.read()
             except httpx.RequestError as error:
                 if isinstance(error, _BROKEN) and pauses.take(None):
                     continue
@@ -77,6 +84,28 @@ class Channel:
                 return reply
             if not (reply.status_code in _BUSY and pauses.take(_retry_after(reply))):
                 raise from_reply(reply)
+
+    def websocket(
+        self, path: str, query: dict[str, Any], timeout: float | None
+    ) -> tuple[httpx.URL, dict[str, Any], float | None]:
+        """Its URL, the options that make it connect as this channel does, and its timeout."""
+        self._require_open()
+        url, given = self._http.build_request("GET", path, params=query).url, self._options
+        seconds, trusts = self._timeout if timeout is None else timeout, self._http.trust_env
+        key = {name: value.decode("latin-1") for name, value in self._as_user.items()}
+        options: dict[str, Any] = {
+            "additional_headers": {**httpx.Headers(given.get("headers")), **key},
+            "open_timeout": seconds,  # a model may have to load first
+            "proxy": str(given["proxy"]) if given.get("proxy") else trusts or None,
+        }
+        if url.scheme == "https":
+            verify = given.get("verify", True)
+            options["ssl"] = httpx.create_ssl_context(verify, given.get("cert"), trusts)
+        return url.copy_with(scheme=url.scheme.replace("http", "ws")), options, seconds
+
+    def _require_open(self) -> None:
+        if self._http.is_closed:
+            raise InvalidState("the client is closed")
 
 
 class _Pauses:

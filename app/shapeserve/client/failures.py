@@ -3,6 +3,7 @@
 from typing import Any
 
 import httpx
+import orjson
 
 from shapeserve import errors
 from shapeserve.errors import DeadlineExceeded, NotReady, ShapeserveError, quote
@@ -54,6 +55,12 @@ def from_reply(reply: httpx.Response) -> ShapeserveError:
             )
     vars(error).update(status=reply.status_code, request_id=reply.headers.get("x-request-id"))
     return error
+
+
+def from_message(text: str) -> ShapeserveError:
+    """The error in a WebSocket's message or a server-sent event, which has no status of its own."""
+    kind = _BY_CODE.get(orjson.loads(text).get("code"), ShapeserveError)
+    return from_reply(httpx.Response(kind.status, text=text))
 
 
 def from_transport(error: httpx.RequestError, *, safe: bool) -> ShapeserveError:

@@ -14,7 +14,13 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
 
-from shapeserve.errors import HookFailed, InvalidSettings, Overloaded, ShapeserveError
+from shapeserve.errors import (
+    DeadlineExceeded,
+    HookFailed,
+    InvalidSettings,
+    Overloaded,
+    ShapeserveError,
+)
 from shapeserve.serving.scheduling.turns import Turns
 from shapeserve.serving.supervision.worker_status import WorkerStatus
 
@@ -28,9 +34,17 @@ _CALLS_AT_ONCE = 8
 _MAX_THREADS = 32
 _MAX_REASON = 300
 _FOLDERS = re.compile(r"""(?<=['"(])/[^'")]*/|(?<!\w)/[^\s'"]*/""")
-_FORMS = {"preprocess": "(request)", "postprocess": "(outputs) or (outputs, request)"}
+_FORMS = {
+    "preprocess": "(request)",
+    "postprocess": "(outputs) or (outputs, request)",
+    "handle": "(request)",
+}
 
 _module_numbers = itertools.count(1)
+
+
+class RequestEnded(BaseException):
+    """Stops a hook that nobody waits for. Not an `Exception`, so that no retry loop catches it."""
 
 
 class Hooks:
@@ -40,8 +54,10 @@ class Hooks:
         self._path = path
         self.preprocess = _function(module, "preprocess", 1, path.name)
         self.postprocess = _function(module, "postprocess", 2, path.name)
-        if self.preprocess is None and self.postprocess is None:
-            raise InvalidSettings(f"{path.name} defines neither 'preprocess' nor 'postprocess'")
+        has_stages = self.preprocess or self.postprocess  # then a `handle` is their helper
+        self.handle = None if has_stages else _function(module, "handle", 1, path.name)
+        if not (has_stages or self.handle):
+            raise InvalidSettings(f"{path.name} defines no 'preprocess', 'postprocess' or 'handle'")
         self._threads = ThreadPoolExecutor(_MAX_THREADS, thread_name_prefix="hook")
         self._turns = Turns(_CALLS_AT_ONCE)
         self.supervision: tuple[WorkerStatus, bytes] | None = None  # with the model's label
@@ -59,12 +75,17 @@ class Hooks:
     def release(self) -> None:
         self._requests -= 1
 
-    async def run(self, name: str, request_id: str, work: Callable[[], T]) -> T:
+    def start(self, name: str, request_id: str, work: Callable[[], T]) -> Future[T]:
         """Do `work`, which calls the hook `name`, on a thread. Only our own errors come out."""
-        async with self._turns.taken(may_shed=name == "preprocess"):
-            call = self._threads.submit(self._guarded, name, request_id, work)
-            self._calls.add(call)
-            call.add_done_callback(self._calls.discard)
+        call = self._threads.submit(self._guarded, name, request_id, work)
+        self._calls.add(call)
+        call.add_done_callback(self._calls.discard)
+        return call
+
+    async def run(self, name: str, request_id: str, work: Callable[[], T], *, is_first: bool) -> T:
+        """The same, in its turn. Only a request's first call may be refused for overload."""
+        async with self._turns.taken(may_shed=is_first):
+            call = self.start(name, request_id, work)
             try:
                 return await asyncio.wrap_future(call)
             finally:
@@ -77,6 +98,8 @@ class Hooks:
             return work()
         except ShapeserveError:
             raise
+        except RequestEnded:
+            raise DeadlineExceeded("the request has ended") from None
         except BaseException as error:  # a SystemExit that reached the event loop would stop it
             log.error("request %s failed in %s of %s", request_id, name, self._path, exc_info=error)
             # Not the exception's own words, which may hold a path, a secret or another's data.
@@ -133,7 +156,7 @@ def _function(module: ModuleType, name: str, count: int, file: str) -> Hook | No
     function: Hook | None = vars(module).get(name)
     if function is None:
         return None
-    if inspect.iscoroutinefunction(function):
+    if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
         raise InvalidSettings(f"{file}: {name!r} runs on a thread, so it cannot be async")
     if _takes(function, count):
         return function

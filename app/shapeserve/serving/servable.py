@@ -1,6 +1,9 @@
-"""What the request handler runs. A loaded model version is the one implementation."""
+"""What the request handler runs: a model's version, with or without state, or a pipeline."""
 
+import asyncio
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Protocol, TypeAlias
 
 from shapeserve.serving.config.model_settings import ModelSettings
@@ -10,12 +13,61 @@ from shapeserve.tensors.signature import Signature, Tensors
 Outcome: TypeAlias = Tensors | Exception
 Deliver: TypeAlias = Callable[[Outcome], None]
 Cancel: TypeAlias = Callable[[], None]
+State: TypeAlias = dict[tuple[int, ...], Tensors]  # by a model's place in nested pipelines
+
+
+@dataclass(slots=True)
+class SequenceStep:
+    """A run reads the state `before` and writes the state `after`, so a failure changes nothing."""
+
+    id: str
+    start: bool
+    end: bool
+    before: State = field(default_factory=dict)
+    after: State = field(default_factory=dict)
+    place: tuple[int, ...] = ()
 
 
 class RequestInfo(Protocol):
     id: bytes
     priority: int  # 1 is the highest, and 0 the model's default
     stated_deadline: float | None  # the caller's own, by `perf_counter`
+    sequence: SequenceStep | None
+
+    def hold(self, size: int) -> None:
+        """Count bytes against the worker's budget until the request ends. Raises if it is full."""
+
+    def let_go(self, size: int) -> None: ...
+
+
+class InnerRequest:
+    """A run on behalf of another request, with a sequence of its own."""
+
+    def __init__(self, outer: RequestInfo, sequence: SequenceStep | None) -> None:
+        self.id, self.priority, self.sequence = outer.id, outer.priority, sequence
+        self.stated_deadline, self._outer = outer.stated_deadline, outer
+
+    def hold(self, size: int) -> None:
+        self._outer.hold(size)
+
+    def let_go(self, size: int) -> None:
+        self._outer.let_go(size)
+
+
+class OwnRequest:
+    """A run for the server's own purposes, whose size is bounded in another way."""
+
+    priority = 0
+    stated_deadline: float | None = None
+
+    def __init__(self, id: bytes, sequence: SequenceStep | None = None) -> None:
+        self.id, self.sequence = id, sequence
+
+    def hold(self, size: int) -> None:
+        return
+
+    def let_go(self, size: int) -> None:
+        return
 
 
 class Servable(Protocol):
@@ -27,6 +79,7 @@ class Servable(Protocol):
     settings: ModelSettings
     labels: Mapping[str, Sequence[str] | Sequence[int]]  # of classes, by output
     hooks: Hooks | None
+    is_stateful: bool  # then each request needs a `sequence`
 
     def check_room(self, priority: int, stated_deadline: float | None) -> None:
         """Raise `Overloaded` if a request would be refused now."""
@@ -53,4 +106,29 @@ class Lease(Protocol):
     @property
     def servable(self) -> Servable: ...
 
+    def renew(self) -> "Lease":
+        """Another lease on the same servable."""
+
     def release(self) -> None: ...
+
+
+async def run(
+    servable: Servable, request: RequestInfo, feeds: Tensors, outputs: tuple[str, ...]
+) -> Tensors:
+    """Submit the feeds and wait. Cancelling the wait cancels the run."""
+    future: asyncio.Future[Tensors] = asyncio.get_running_loop().create_future()
+    cancel = servable.submit(request, feeds, outputs, partial(_settle, future))
+    try:
+        return await future
+    except asyncio.CancelledError:
+        cancel()
+        raise
+
+
+def _settle(future: asyncio.Future[Tensors], outcome: Outcome) -> None:
+    if future.done():  # cancelled, and its task has not yet had its turn to cancel the run
+        return
+    if isinstance(outcome, Exception):
+        future.set_exception(outcome)
+    else:
+        future.set_result(outcome)

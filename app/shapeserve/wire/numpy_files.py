@@ -123,6 +123,11 @@ def write_npz(arrays: Mapping[str, Value]) -> bytes:
     return buffer.getvalue()
 
 
+def is_plain(value: object) -> bool:
+    """Whether it comes out of an `.npz` as it went in."""
+    return isinstance(value, np.ndarray) and value.dtype.kind != "O" and widen(value) is value
+
+
 def _portable(array: Array) -> Array:
     """In a dtype that plain `np.load` reads."""
     return array.astype(str) if array.dtype.kind == "O" else widen(array)

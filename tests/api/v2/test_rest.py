@@ -129,7 +129,7 @@ def test_a_bad_length_header_is_refused(zoo, length):
 def test_a_parameter_that_would_change_the_answer_is_not_ignored(zoo):
     request = {"inputs": [{"name": "x", "data": [1]}], "parameters": {"sequence_id": 7}}
 
-    assert "sequence_id" in refusal(infer(zoo, "float", request), 400, "invalid_request")["error"]
+    assert "no state" in refusal(infer(zoo, "float", request), 400, "invalid_request")["error"]
 
 
 @pytest.mark.parametrize("dtype", ["float", "bfloat16"])

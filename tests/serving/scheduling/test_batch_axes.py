@@ -8,7 +8,7 @@ import pytest
 from tests.support import rpc
 from tests.support.crowd import at_once, together
 from tests.support.graphs import floats, graph, oracle, two_layers
-from tests.support.server import Server, eventually, folder_of, npz
+from tests.support.server import Server, eventually, folder_of, npz, refusal
 
 GRU_WEIGHTS = {"w": floats(1, 12, 3), "r": floats(1, 12, 4, seed=1)}
 MODELS = {
@@ -28,6 +28,7 @@ MODELS = {
     ),
     "square": graph("(float[N, N] x) => (float[N, N] y) { t = Transpose(x)  y = Add(x, t) }"),
     "unnamed_square": graph("(float[?, ?] x) => (float[] y) { t = Transpose(x)  y = Add(x, t) }"),
+    "turned": graph("(float[N, W] x) => (float[] y, float[] z) { y = Transpose(x)  z = Neg(x) }"),
     "apart": graph("(float[2, A] a, float[2, B] b) => (float[] y) { y = Add(a, b) }"),
     "largest": graph("(float[9, N] x) => (float[1, N] y) { y = ReduceMax(x, first) }", first=[0]),
     "lookup": graph("(int64[2, N] x) => (float[] y) { y = Gather(table, x) }", table=floats(10, 2)),
@@ -50,6 +51,8 @@ MODELS = {
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder = folder_of(tmp_path_factory.mktemp("axes"), **MODELS)
+    folder_of(folder, padded=MODELS["gru"])
+    (folder / "padded.toml").write_text("inputs.x.pad = { axis = 1 }")
     with Server(folder, "--grpc-port", 0) as server:
         yield server
 
@@ -203,3 +206,24 @@ def test_binary_replies_hold_each_callers_own_rows(server, protocol, counts):
     requests = [step("lstm", counts[at % len(counts)], at) for at in range(48)]
     with rpc.Client(server) as client:
         eventually(some_were_merged)
+
+
+def test_padding_is_refused(server):
+    assert "needs the batch on axis 0" in server.info("padded")["padding"]["reason"]
+
+
+@pytest.mark.parametrize("model", ["time_first", "outputs_only"])
+def test_tritons_configuration_claims_no_batch_axis(server, model):
+    config = server.get(f"/v2/models/{model}/config").json()
+
+    assert (config["max_batch_size"], "dynamic_batching" in config) == (0, False)
+
+
+@pytest.mark.parametrize(
+    ("path", "key"),
+    [("/v1/models/turned:predict", "instances"), ("/models/turned/predict", "records")],
+)
+def test_a_reply_by_rows_is_refused_even_if_its_sizes_happen_to_fit(server, path, key):
+    reply = server.post(path, json={key: [{"x": [1, 2]}, {"x": [3, 4]}]})
+
+    assert "'y' has its batch on axis 1" in refusal(reply, 400, "invalid_request")["error"]

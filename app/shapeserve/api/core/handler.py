@@ -6,18 +6,26 @@ coroutines outside any task, so they must not use `asyncio.timeout` or `current_
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Awaitable, Iterable
 from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple, Protocol
 
 from shapeserve.api.core.cpu_budget import CpuBudget
+from shapeserve.api.core.forwarding import forward
 from shapeserve.api.core.replies import Reply
 from shapeserve.api.core.request_context import SMALL_BYTES, RequestContext
+from shapeserve.api.core.sequence_options import SequenceOptions
+from shapeserve.api.core.sequence_steps import PendingStep
 from shapeserve.errors import InvalidRequest, Overloaded, ShapeserveError, quote
 from shapeserve.serving.lifecycle.manager import ModelManager
 from shapeserve.serving.metrics.meter import Stage
+from shapeserve.serving.peers.links import Links
+from shapeserve.serving.pipelines.entry import Entry
+from shapeserve.serving.pipelines.served_pipeline import takes_no_tensors
 from shapeserve.serving.rollouts.shadows import Answered, Shadows
+from shapeserve.serving.sequences.sequences import Sequences
+from shapeserve.serving.sequences.state import needs_sequence
 from shapeserve.serving.servable import Servable
 from shapeserve.tensors.dtypes import STRING
 from shapeserve.tensors.signature import Tensors
@@ -57,6 +65,7 @@ class Call(ABC):
     timeout_seconds: float | None = None  # the caller's own deadline
     priority = 0  # as in Triton: 1 is the highest, and 0 the model's default
     may_state_priority = False
+    sequence: SequenceOptions | None = None
 
     def __init__(
         self, request: RequestContext, body: Body, model: str | None, version: str | None
@@ -82,6 +91,13 @@ class Call(ABC):
     async def choose_model(self, manager: ModelManager) -> str | None:
         """The id to look up. Called only if `model` is not one."""
         return self.model
+
+    def read_sequence(self, entry: Entry) -> SequenceOptions | None:
+        return self.sequence
+
+    def answer(self, servable: Servable, manager: ModelManager) -> Awaitable[Reply] | None:
+        """For a call that runs models by itself, in place of the remaining steps."""
+        return None
 
     def target(self, servable: Servable) -> Servable:
         """What runs this call, under that model's lease."""
@@ -132,14 +148,18 @@ class Prepared(NamedTuple):
 
 
 class Handler:
-    def __init__(self, manager: ModelManager, shadows: Shadows) -> None:
+    def __init__(
+        self, manager: ModelManager, shadows: Shadows, sequences: Sequences, links: Links
+    ) -> None:
+        self._sequences, self._links = sequences, links
         self._manager, self._shadows, self.budget = manager, shadows, CpuBudget()
         self._meter = manager.loader.metrics.meter
         self._limits = manager.settings.limits
         self._timeout_seconds = manager.settings.timeout_seconds
 
     async def handle(self, request: RequestContext, route: Route) -> Reply:
-        return await self.run(request, await self.prepare(request, route))
+        prepared = await self.prepare(request, route)
+        return prepared if isinstance(prepared, Reply) else await self.run(request, prepared)
 
     def admit(self, request: RequestContext, route: Route) -> None:
         """Refuse what can be refused without the body."""
@@ -161,8 +181,8 @@ class Handler:
                     request.model, request.version = served.id, served.version
                     raise
 
-    async def prepare(self, request: RequestContext, route: Route) -> Prepared:
-        """Admit, read, preprocess and check."""
+    async def prepare(self, request: RequestContext, route: Route) -> Prepared | Reply:
+        """Admit, read, preprocess and check. Another worker or a hook may give the reply."""
         self.admit(request, route)
 
         body = await request.read_body()
@@ -177,14 +197,38 @@ class Handler:
         reading = perf_counter() - started
         if call.model not in self._manager.entries:
             call.model = await call.choose_model(self._manager)
-        if call.model is not None and call.model in self._manager.entries:
+        sequence = call.sequence
+        if call.model is not None and (entry := self._manager.entries.get(call.model)):
             request.model = call.model
+            sequence = call.read_sequence(entry)
         request.priority = call.priority
         if stated := [*filter(None, (call.timeout_seconds, request.stated_timeout()))]:
             request.set_deadline(seconds := min(*stated, self._timeout_seconds))
             request.stated_deadline = perf_counter() + seconds
-        servable = request.use(await self._manager.acquire(call.model, call.version, request))
-        servable = call.target(servable)
+        if request.on_envelope is not None:
+            request.on_envelope()
+        if sequence is None and request.connection is None:
+            servable = request.use(await self._manager.acquire(call.model, call.version, request))
+        else:
+            step = PendingStep(self._manager, self._sequences, request, call.model, sequence)
+            request.step = step
+            if (owner := await step.wait_for_turn()) is not None and not request.is_forwarded:
+                reply = await forward(self._links, owner, request, route, body)
+                step.end()
+                return reply
+            servable = await step.begin(call.version)
+        if (answer := call.answer(servable, self._manager)) is not None:
+            return await answer
+        if servable.is_stateful and request.sequence is None:
+            raise needs_sequence(servable.id)
+        return await self._decode(request, call, call.target(servable), cost, reading)
+
+    async def _decode(
+        self, request: RequestContext, call: Call, servable: Servable, cost: int, reading: float
+    ) -> Prepared:
+        """`reading` is the time that its envelope took."""
+        if not servable.signature.outputs:
+            raise takes_no_tensors(servable.id)
         servable.check_room(request.priority, request.stated_deadline)
         processor = call.processor(servable)
         cost = call.decoding_cost(servable, cost) if cost > _TINY_BYTES else cost
@@ -206,8 +250,15 @@ class Handler:
         call, servable, feeds, outputs, processor = prepared
         started = perf_counter()
         results = await request.run(servable, feeds, outputs)
-        self.offer_to_shadow(call, servable, feeds, results, started)
-        return await self.respond(request, call, servable, results, processor)
+        if (step := request.step) is None:
+            self.offer_to_shadow(call, servable, feeds, results, started)
+            return await self.respond(request, call, servable, results, processor)
+        reply = await self.respond(request, call, servable, results, processor)
+        size = step.check_room()
+        await request.confirm(reply)
+        step.commit(size)
+        step.end()
+        return reply
 
     def offer_to_shadow(
         self, call: Call, servable: Servable, feeds: Tensors, results: Tensors, started: float

@@ -1,7 +1,8 @@
 """A reply as a protocol encodes it, ready for a transport to send."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from shapeserve.errors import ShapeserveError
 from shapeserve.wire.json_reply import dump_lazily, dumps
@@ -31,8 +32,28 @@ class LongBody(NamedTuple):
         return cls((bytes(v[at : at + PIECE_BYTES]) for v, at in starts), sum(map(len, views)))
 
 
+class Events(ABC):
+    """A body whose pieces are sent as they come."""
+
+    size = None
+
+    def __aiter__(self) -> "Events":
+        return self
+
+    @abstractmethod
+    async def __anext__(self) -> bytes:
+        """It needs no task."""
+
+    @abstractmethod
+    def stop(self) -> None:
+        """The client has left."""
+
+
+ReplyBody: TypeAlias = bytes | LongBody | Events
+
+
 class Reply(NamedTuple):
-    body: bytes | LongBody
+    body: ReplyBody
     headers: Headers = ()
     status: int = 200
 

@@ -9,13 +9,14 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from shapeserve.api.auth import Auth, Peer
-from shapeserve.api.core.replies import Headers
+from shapeserve.api.core.replies import Headers, Reply
 from shapeserve.errors import Overloaded, ShapeserveError, TooLarge
 from shapeserve.serving.config.settings import Settings
-from shapeserve.serving.servable import Lease, Servable
+from shapeserve.serving.sequences.sequences import Sequence
+from shapeserve.serving.servable import Lease, SequenceStep, Servable
 from shapeserve.serving.shared_memory import Regions
 from shapeserve.tensors.signature import Tensors
 from shapeserve.wire import Body
@@ -77,6 +78,14 @@ class Admission:
         return b"%s-%x" % (self._prefix, next(self._numbers))
 
 
+class Step(Protocol):
+    def check_room(self) -> int: ...
+
+    def commit(self, size: int) -> None: ...
+
+    def end(self) -> None: ...
+
+
 class RequestContext(ABC):
     is_inference = False
     status = 0
@@ -88,6 +97,11 @@ class RequestContext(ABC):
     _held_bytes = 0
     lease: Lease | None = None
     on_release: Callable[[], None] | None = None
+    on_envelope: Callable[[], None] | None = None  # from then on, its place in a sequence is fixed
+    connection: Sequence | None = None  # on a WebSocket
+    step: Step | None = None
+    sequence: SequenceStep | None = None
+    is_forwarded = False  # by another worker
 
     def __init__(
         self, admission: Admission, target: Target, headers: dict[bytes, bytes], peer: Peer
@@ -109,6 +123,10 @@ class RequestContext(ABC):
         self, servable: Servable, feeds: Tensors, outputs: tuple[str, ...]
     ) -> Awaitable[Tensors]:
         """Submit the feeds and wait. Giving up cancels the run."""
+
+    async def confirm(self, reply: Reply) -> None:
+        """Return if the reply to a step will go out, so that its state may be committed."""
+        return
 
     def header(self, name: bytes) -> str:
         return self.headers.get(name, b"").decode("latin-1")
@@ -148,6 +166,7 @@ class RequestContext(ABC):
 
     def let_go(self, size: int) -> None:
         """Stop counting some of what `hold` has."""
+        size = min(size, self._held_bytes)  # a run may outlast its request
         self._held_bytes -= size
         self.admission.held_bytes -= size
 
@@ -164,6 +183,8 @@ class RequestContext(ABC):
         if self._held_bytes:
             self.admission.held_bytes -= self._held_bytes
             self._held_bytes = 0
+        if self.step is not None:
+            self.step.end()
         if self.lease is not None:
             self.lease.release()
             self.lease = None
@@ -173,6 +194,8 @@ class RequestContext(ABC):
 
     def fail(self, error: Exception) -> ShapeserveError:
         """Record a failure, and return what to tell the caller. Every exception ends here."""
+        if self.step is not None:
+            self.step.end()
         if isinstance(error, MemoryError):
             error = Overloaded("the server has no memory to spare for this request")
         if not isinstance(error, ShapeserveError):

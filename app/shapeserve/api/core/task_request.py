@@ -2,14 +2,13 @@
 
 import asyncio
 from abc import abstractmethod
-from collections.abc import AsyncIterator, Callable, Coroutine
-from functools import partial
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
 from shapeserve.api.core.cpu_budget import LARGE_BYTES
 from shapeserve.api.core.request_context import SMALL_BYTES, ClientGone, RequestContext
 from shapeserve.errors import DeadlineExceeded, RequestTimeout, TooLarge
-from shapeserve.serving.servable import Outcome, Servable
+from shapeserve.serving.servable import Servable, run
 from shapeserve.tensors.signature import Tensors
 
 T = TypeVar("T")
@@ -84,14 +83,10 @@ class TaskRequest(RequestContext):
                 raise too_large
             yield chunk
 
-    async def run(self, servable: Servable, feeds: Tensors, outputs: tuple[str, ...]) -> Tensors:
-        future: asyncio.Future[Tensors] = asyncio.get_running_loop().create_future()
-        cancel = servable.submit(self, feeds, outputs, partial(_settle, future))
-        try:
-            return await future
-        except asyncio.CancelledError:
-            cancel()
-            raise
+    def run(
+        self, servable: Servable, feeds: Tensors, outputs: tuple[str, ...]
+    ) -> Awaitable[Tensors]:
+        return run(servable, self, feeds, outputs)
 
     async def _chunks(self) -> AsyncIterator[bytes]:
         seconds, progress, has_more = (
@@ -107,15 +102,6 @@ class TaskRequest(RequestContext):
             progress += len(chunk)
             yield chunk
         self._watcher.expect(None, _stalled)
-
-
-def _settle(future: asyncio.Future[Tensors], outcome: Outcome) -> None:
-    if future.done():  # cancelled, and its task has not yet had its turn to cancel the run
-        return
-    if isinstance(outcome, Exception):
-        future.set_exception(outcome)
-    else:
-        future.set_result(outcome)
 
 
 class DeadlineWatcher:

@@ -17,7 +17,15 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE
 
 from shapeserve.api.auth import Peer
 from shapeserve.api.core.long_replies import write_pieces
-from shapeserve.api.core.replies import JSON_HEADERS, Headers, LongBody, Reply, error_reply
+from shapeserve.api.core.replies import (
+    JSON_HEADERS,
+    Events,
+    Headers,
+    LongBody,
+    Reply,
+    ReplyBody,
+    error_reply,
+)
 from shapeserve.api.core.request_context import SMALL_BYTES, Admission, ClientGone, RequestContext
 from shapeserve.api.core.task_request import deadline_exceeded
 from shapeserve.api.fastpath.body_buffer import BodyBuffer
@@ -49,6 +57,7 @@ class _Request(RequestContext):
     body: Body = b""
     seconds = due = 0.0  # of the deadline
     response_started = response_complete = disconnected = False
+    is_whole = False  # whether the end of a long reply was written
     message_event = asyncio.Event()  # uvicorn sets it, and nobody waits for it
 
     def __init__(self, admission: Admission, head: Head, peer: Peer) -> None:
@@ -118,10 +127,13 @@ class FastPath(Connection):
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
-        if self._alarm is not None:
-            self._alarm.cancel()
         if self._request is not None:
             self._abort(self._request, ClientGone())
+
+    def _stop_timers(self) -> None:
+        super()._stop_timers()
+        if self._alarm is not None:
+            self._alarm.cancel()
 
     # Reading a request
 
@@ -203,6 +215,8 @@ class FastPath(Connection):
     async def _take_every_step(self, request: _Request, body: Body) -> Reply:
         request.body = body
         prepared = await self._handler.prepare(request, request.head.route)
+        if isinstance(prepared, Reply):
+            return prepared
         timing = Timing(request.seconds, request.stated_deadline is not None)
         self._templates.learn(request.head, body, prepared, timing)
         return await self._handler.run(request, prepared)
@@ -286,9 +300,7 @@ class FastPath(Connection):
             request, *error_reply(request.fail(error), request.head.route.call.error_document)
         )
 
-    def _reply(
-        self, request: _Request, body: bytes | LongBody, headers: Headers, status: int
-    ) -> None:
+    def _reply(self, request: _Request, body: ReplyBody, headers: Headers, status: int) -> None:
         if not isinstance(body, bytes):
             self._steps, self._shortcut = self._write_long(request, body, headers), None
             self._resume(None)
@@ -318,7 +330,9 @@ class FastPath(Connection):
         request.release()
         self._record(request)
 
-    async def _write_long(self, request: _Request, body: LongBody, headers: Headers) -> Reply:
+    async def _write_long(
+        self, request: _Request, body: LongBody | Events, headers: Headers
+    ) -> Reply:
         async def write(piece: bytes) -> None:
             if self.transport.is_closing():
                 raise ClientGone
@@ -339,10 +353,11 @@ class FastPath(Connection):
         await write_pieces(body, self._handler.budget, write)
         if body.size is None:
             await write(b"")
+        request.is_whole = True
         return Reply(b"")
 
     def _end_long(self, request: _Request) -> None:
-        if request.outcome != "ok":
+        if not request.is_whole:
             self.transport.abort()
         elif request.keep_alive:
             self.on_response_complete()

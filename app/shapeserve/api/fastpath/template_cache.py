@@ -13,7 +13,7 @@ from shapeserve.api.core.replies import JSON_HEADERS, Reply
 from shapeserve.api.core.request_context import SMALL_BYTES
 from shapeserve.api.fastpath.header_cache import Head
 from shapeserve.serving.lifecycle.manager import ModelManager
-from shapeserve.serving.lifecycle.served_model import ServedModel
+from shapeserve.serving.pipelines.served_pipeline import Served
 from shapeserve.serving.rollouts.split import Caller
 from shapeserve.tensors.signature import Tensors
 from shapeserve.tensors.sizes import size_of
@@ -53,7 +53,7 @@ class Template:
         self._has_replied = True
 
 
-Match: TypeAlias = tuple[Template, ServedModel, Tensors, bool]  # the last: whether it has a shadow
+Match: TypeAlias = tuple[Template, Served, Tensors, bool]  # the last: whether it has a shadow
 
 
 class TemplateCache:
@@ -83,13 +83,15 @@ class TemplateCache:
             if (feeds := template.read(body)) is None:
                 return None
             return template, served, feeds, bool(entry.plan.traffic.shadow)
-        if not (entry and own and entry.plan.traffic.split and call.version is None):
+        if not (entry and own and entry.is_split and call.version is None):
             self._forget()
         return None
 
     def learn(self, head: Head, body: Body, prepared: Prepared, timing: Timing) -> None:
         """A template is made from the second request of its kind, since many kinds come once."""
         call, servable, feeds, *_ = prepared
+        if servable.is_stateful:
+            return  # a step must wait for its turn
         is_text = _is_short_text(head, body)
         if is_text and not call.is_repeatable:
             self._learn_own(head, body, prepared, timing)

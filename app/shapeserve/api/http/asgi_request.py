@@ -7,7 +7,7 @@ from starlette.types import Message, Receive, Scope, Send
 from shapeserve.api.auth import Peer
 from shapeserve.api.core.cpu_budget import CpuBudget
 from shapeserve.api.core.long_replies import write_pieces
-from shapeserve.api.core.replies import Headers, LongBody, Reply
+from shapeserve.api.core.replies import Events, Headers, LongBody, Reply
 from shapeserve.api.core.request_context import Admission, ClientGone, Target
 from shapeserve.api.core.task_request import TaskRequest
 
@@ -36,16 +36,20 @@ class AsgiRequest(TaskRequest):
         start = {"type": "http.response.start", "status": reply.status, "headers": headers}
         await self.send_tagged(send, start)
 
-    async def _send_long(self, send: Send, reply: Reply, body: LongBody, budget: CpuBudget) -> None:
+    async def _send_long(
+        self, send: Send, reply: Reply, body: LongBody | Events, budget: CpuBudget
+    ) -> None:
         async def write(piece: bytes) -> None:
             if has_left.done():
                 raise ClientGone
             await send({"type": "http.response.body", "body": piece, "more_body": True})
 
         if body.size is None and self.peer.http_version == "1.0":  # which has no chunks
-            body = LongBody.of(*await asyncio.to_thread(list[bytes], body.pieces))
+            body = await _gathered(body)
         await self._start(send, reply, body.size)
         has_left = asyncio.create_task(self._client_left())
+        if isinstance(events := body, Events):
+            has_left.add_done_callback(lambda _: events.stop())
         try:
             await write_pieces(body, budget, write)
             await send({"type": "http.response.body"})
@@ -68,3 +72,9 @@ class AsgiRequest(TaskRequest):
 
     async def _client_left(self) -> bool:
         return bool((await self.receive())["type"] == "http.disconnect")
+
+
+async def _gathered(body: LongBody | Events) -> LongBody:
+    if isinstance(body, Events):
+        return LongBody.of(*[event async for event in body])
+    return LongBody.of(*await asyncio.to_thread(list[bytes], body.pieces))

@@ -64,8 +64,7 @@ class Connection(HttpToolsProtocol):
             self.shutdown()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._inspector.cancel()
-        self._unset_keepalive_if_required()  # after a reset, uvicorn leaves it holding all this
+        self._stop_timers()
         if self._running is not None:  # uvicorn tells only the last of the pipelined requests
             self._running.disconnected = True
             self._running.message_event.set()
@@ -149,6 +148,9 @@ class Connection(HttpToolsProtocol):
                 self.parser.feed_data(piece)
             except httptools.HttpParserUpgrade as upgrade:
                 rest = rest[upgrade.args[0] :]
+                if self._opens_websocket() and not rest:
+                    self._become_websocket()
+                    return
                 self._decline_upgrade()
                 continue
             rest = rest[len(piece) :]
@@ -221,6 +223,23 @@ class Connection(HttpToolsProtocol):
 
     def _last_used(self) -> float | None:
         return self._answered_at
+
+    def _opens_websocket(self) -> bool:
+        is_idle = (self.cycle is None or self.cycle.response_complete) and not self.is_draining
+        is_stream = self.url.partition(b"?")[0].endswith(b"/stream") and self.url.isascii()
+        return (
+            is_idle and is_stream and self.parser.get_method() == b"GET" and self._should_upgrade()
+        )
+
+    def _become_websocket(self) -> None:
+        """From here on, the transport tells this object nothing."""
+        self._stop_timers()
+        self.scope["method"] = "GET"
+        self.handle_websocket_upgrade()
+
+    def _stop_timers(self) -> None:
+        self._inspector.cancel()
+        self._unset_keepalive_if_required()  # after a reset, uvicorn leaves it holding all this
 
     def _decline_upgrade(self) -> None:
         """Java's HttpClient offers HTTP/2 on every request, and the parser then drops the body."""

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from shapeserve.api.core.envelopes import Envelope, read_envelope
 from shapeserve.api.core.handler import decompressed
-from shapeserve.api.core.replies import LongBody, Reply
+from shapeserve.api.core.replies import Events, LongBody, Reply
 from shapeserve.api.http.asgi_request import AsgiRequest
 from shapeserve.api.services import Services
 from shapeserve.errors import InvalidRequest, quote, suggest
@@ -96,6 +96,8 @@ def respond(reply: Reply) -> Response:
     if isinstance(body := reply.body, LongBody):
         length = {} if body.size is None else {"content-length": str(body.size)}
         response: Response = StreamingResponse(body.pieces, reply.status, length)
+    elif isinstance(body, Events):
+        response = StreamingResponse(body, reply.status)
     else:
         response = Response(body, reply.status)
     response.raw_headers.extend(reply.headers)

@@ -1,6 +1,7 @@
 """`/docs` and the OpenAPI document, which gains a path for each loaded model."""
 
 import copy
+from contextlib import suppress
 from importlib.resources import files
 from typing import Any
 from urllib.parse import quote
@@ -11,9 +12,9 @@ from fastapi.responses import FileResponse, HTMLResponse, RedirectResponse
 from shapeserve import __version__
 from shapeserve.api.core.replies import json_reply
 from shapeserve.api.http.dependencies import USER, Server, respond
-from shapeserve.api.native.examples import example_inputs, has_example, request_schema
-from shapeserve.errors import NotFound
-from shapeserve.serving.lifecycle.served_model import ServedModel
+from shapeserve.api.native.examples import example_body, request_schema
+from shapeserve.errors import NotFound, Overloaded
+from shapeserve.serving.pipelines.served_pipeline import Served
 
 router = APIRouter(include_in_schema=False)
 
@@ -47,15 +48,19 @@ async def docs_asset(name: str) -> FileResponse:
 @router.get("/openapi.json", dependencies=USER)
 async def openapi(request: Request, server: Server) -> Response:
     document = copy.deepcopy(request.app.openapi())
-    models = [entry.served for entry in server.manager.entries.values() if entry.served]
+    serving = filter(None, (entry.served for entry in server.manager.entries.values()))
+    models = {served: await _example(served) for served in [*serving] if served.signature.outputs}
     paths = document["paths"]
     _media(paths["/predict"]["post"])["examples"] = {
-        served.id: {"value": {"model": served.id, "inputs": example_inputs(served)}}
-        for served in filter(has_example, models)
+        served.id: {"value": {"model": served.id, **example}}
+        for served, example in models.items()
+        if example
     }
     own_paths = {
-        f"/models/{quote(served.id, safe='')}/predict": _model_path(served, paths["/predict"])
-        for served in models
+        f"/models/{quote(served.id, safe='')}/predict": _model_path(
+            served, example, paths["/predict"]
+        )
+        for served, example in models.items()
     }
     document["paths"] = own_paths | paths
     if root := request.scope.get("root_path"):
@@ -63,14 +68,22 @@ async def openapi(request: Request, server: Server) -> Response:
     return respond(json_reply(document))
 
 
-def _model_path(served: ServedModel, general: dict[str, Any]) -> dict[str, Any]:
+async def _example(served: Served) -> dict[str, Any] | None:
+    with suppress(NotFound, Overloaded):
+        return example_body(served, await served.example())
+    return None
+
+
+def _model_path(
+    served: Served, example: dict[str, Any] | None, general: dict[str, Any]
+) -> dict[str, Any]:
     signature = served.signature
     inputs, outputs = (
         ", ".join(map(str, specs)) for specs in (signature.main_inputs, signature.outputs.values())
     )
     media = {"schema": request_schema(served)}
-    if has_example(served):
-        media["example"] = {"inputs": example_inputs(served)}
+    if example:
+        media["example"] = example
     operation = {
         **general["post"],
         "tags": ["Your models"],

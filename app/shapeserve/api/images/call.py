@@ -10,6 +10,7 @@ from shapeserve.api.images.decoding import decode
 from shapeserve.api.images.one_by_one import OneByOne
 from shapeserve.errors import InvalidRequest, quote, suggest
 from shapeserve.serving.lifecycle.served_model import ServedModel
+from shapeserve.serving.pipelines.served_pipeline import Served
 from shapeserve.serving.rollouts.shadows import Answered
 from shapeserve.serving.servable import Servable
 from shapeserve.tasks.images.description import ImageDescription
@@ -39,7 +40,7 @@ class ImageCall(Call):
         self.choose(self.options.get("model", ()), self.options.get("version", ()))
 
     def target(self, servable: Servable) -> Servable:
-        self._model, self.described = servable, cast(ServedModel, servable).image()
+        self._model, self.described = servable, cast(Served, servable).image()
         if len(self._files) == 1:
             return servable
         return OneByOne(servable, self.described.input.name, self._request)

@@ -24,6 +24,7 @@ class OneByOne:
         self._model, self._input, self._request = model, input, request
         self.id, self.version, self.settings = model.id, model.version, model.settings
         self.labels, self.hooks, self.check_room = model.labels, model.hooks, model.check_room
+        self.is_stateful = False  # its photos run side by side, so they cannot be steps
         listed = replace(model.signature.inputs[input], kind="sequence")
         self.signature = Signature([listed], model.signature.outputs.values())
         self._running: dict[int, Cancel] = {}

@@ -4,8 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from shapeserve.api.native.schemas import SequenceRequest
 from shapeserve.errors import NotFound
-from shapeserve.serving.lifecycle.served_model import ServedModel
+from shapeserve.runtime.samples import Sample
+from shapeserve.serving.pipelines.served_pipeline import Served
 from shapeserve.tensors.dtypes import widen
 from shapeserve.tensors.signature import TensorSpec, Value
 
@@ -13,22 +15,19 @@ _MAX_SPELT_OUT = 256
 _JSON_TYPES = {"bool": "boolean", "int": "integer", "float": "number", "string": "string"}
 
 
-def example_inputs(served: ServedModel, spell_out: int = _MAX_SPELT_OUT) -> dict[str, Any]:
+def example_body(served: Served, sample: Sample, spell_out: int = _MAX_SPELT_OUT) -> dict[str, Any]:
     """Raises NotFound if no made-up input ran. Its `inputs` then only fit the signature."""
-    sample = served.loaded.sample
     feeds = sample.feeds()
-    inputs = {p.name: _example(feeds[p.name], spell_out) for p in served.signature.main_inputs}
+    names = (spec.name for spec in served.signature.main_inputs if spec.name in feeds)
+    inputs = {name: _example(feeds[name], spell_out) for name in names}
     if sample.failure is not None:
         raise NotFound(
             f"model {served.id!r} has no example, since no made-up input ran: {sample.failure}",
             hint="send inputs of your own",
             inputs=inputs,
         )
-    return inputs
-
-
-def has_example(served: ServedModel) -> bool:
-    return served.loaded.sample.failure is None
+    sequence = {"sequence": {"start": True, "end": True}} if served.is_stateful else {}
+    return {"inputs": inputs, **sequence}
 
 
 def _example(value: Value, spell_out: int) -> Any:
@@ -43,7 +42,7 @@ def _example(value: Value, spell_out: int) -> Any:
     return {"shape": list(value.shape), "fill": widen(value.flat[:1]).tolist()[0]}
 
 
-def request_schema(served: ServedModel) -> dict[str, Any]:
+def request_schema(served: Served) -> dict[str, Any]:
     signature = served.signature
     inputs = {
         "type": "object",
@@ -52,10 +51,12 @@ def request_schema(served: ServedModel) -> dict[str, Any]:
         "additionalProperties": False,
     }
     outputs = {"type": "array", "items": {"type": "string", "enum": list(signature.outputs)}}
+    sequence = {"sequence": SequenceRequest.model_json_schema()} if served.is_stateful else {}
+    properties = {"inputs": inputs, "outputs": outputs, "version": {"type": "string"}}
     return {
         "type": "object",
-        "properties": {"inputs": inputs, "outputs": outputs, "version": {"type": "string"}},
-        "required": ["inputs"],
+        "properties": properties | sequence,
+        "required": ["inputs", *sequence],
     }
 
 

@@ -6,7 +6,8 @@ from functools import cached_property
 from typing import Any
 
 from shapeserve.api.native.forms import Form, Upload, media_type, read_multipart, read_pairs
-from shapeserve.errors import InvalidRequest
+from shapeserve.errors import HookFailed, InvalidRequest
+from shapeserve.serving.pipelines.hook_models import Models
 from shapeserve.tensors.signature import Tensors
 from shapeserve.text import decode
 from shapeserve.wire.json_text import parse_generally
@@ -30,6 +31,14 @@ class HookRequest:
     labels: Mapping[str, Sequence[str] | Sequence[int]]  # of classes, by output
     inputs: Tensors = field(default_factory=dict)  # what the model ran on, once it has
     state: dict[str, Any] = field(default_factory=dict)  # the hooks' own
+    _models: Models | None = None
+
+    @property
+    def models(self) -> Models:
+        """The server's models by id, to run in process."""
+        if self._models is None:
+            raise HookFailed("only a `handle` hook can run other models")
+        return self._models
 
     @property
     def body(self) -> bytes:
@@ -76,7 +85,7 @@ class HookRequest:
 
 @dataclass(frozen=True)
 class HookReply:
-    """What `postprocess` returns to name the reply's Content-Type."""
+    """What `postprocess` or `handle` returns to name the reply's Content-Type."""
 
     body: bytes | str
     content_type: str

@@ -14,8 +14,9 @@ from shapeserve.api.http.dependencies import (
     Current,
     Server,
 )
-from shapeserve.api.native.examples import example_inputs
-from shapeserve.api.native.schemas import Deleted, ModelInfo, ModelList
+from shapeserve.api.native.examples import example_body
+from shapeserve.api.native.model_info import ModelInfo, ModelList
+from shapeserve.api.native.schemas import Deleted
 from shapeserve.errors import InvalidRequest
 from shapeserve.serving.lifecycle.admin import Admin
 from shapeserve.serving.rollouts import new_versions
@@ -51,7 +52,8 @@ async def describe_model(
 @router.get("/{id}/example", **AS_USER)
 async def example_request(id: str, server: Server, version: str | None = None) -> dict[str, Any]:
     """A body for `predict` that fits the signature, with made-up values."""
-    return {"inputs": example_inputs(await server.manager.get(id, version))}
+    served = await server.manager.get(id, version)
+    return example_body(served, await served.example())
 
 
 @router.put("/{id}", openapi_extra=FILE_BODY, **AS_ADMIN)

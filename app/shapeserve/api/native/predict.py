@@ -7,6 +7,7 @@ from shapeserve.api.core.envelopes import read_envelope, read_query
 from shapeserve.api.core.handler import Call, OwnTemplate, Processor
 from shapeserve.api.core.replies import Reply, json_reply
 from shapeserve.api.core.request_context import RequestContext
+from shapeserve.api.core.sequence_options import SEQUENCE_KEYS, sequence_in_query, sequence_options
 from shapeserve.api.native.schemas import PredictRequest
 from shapeserve.api.tables.bodies import (
     CSV_KEYS,
@@ -47,10 +48,10 @@ class NativeCall(Call):
         self._wants_npz = wants_npz(request)
         self._inputs: Any = body
         format = None if body.startswith(NUMPY_MAGIC) else file_format(request, body)
-        keys = (*QUERY_KEYS, *CSV_KEYS) if format else QUERY_KEYS
+        keys = (*QUERY_KEYS, *SEQUENCE_KEYS, *(CSV_KEYS if format else ()))
         if query := read_query(request.target.query, keys):
             self.choose(query.get("model", ()), query.get("version", ()))
-            self.outputs = query.get("outputs")
+            self.outputs, self.sequence = query.get("outputs"), sequence_in_query(query)
         table: Table | TableFile | None = None
         if format:
             table, self._inputs = TableFile.of(format, request, body, query), None
@@ -77,6 +78,10 @@ class NativeCall(Call):
             table, self._inputs = None, envelope.inputs
         self.choose([envelope.model], [envelope.version])
         self.outputs = envelope.outputs or self.outputs
+        if given := envelope.sequence:
+            if self.sequence is not None:
+                raise InvalidRequest("the sequence is given both in the query and in the body")
+            self.sequence = sequence_options(given.id, given.start, given.end)
         return table
 
     def processor(self, servable: Servable) -> Processor | None:

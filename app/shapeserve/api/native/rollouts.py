@@ -15,7 +15,8 @@ from shapeserve.api.http.dependencies import (
     json_body,
     read_json,
 )
-from shapeserve.api.native.schemas import ModelInfo, Schema
+from shapeserve.api.native.model_info import ModelInfo
+from shapeserve.api.native.schemas import Schema
 from shapeserve.api.services import Services
 from shapeserve.errors import InvalidRequest
 from shapeserve.serving.rollouts.changes import end_traffic, promote, set_traffic

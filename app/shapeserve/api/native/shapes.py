@@ -13,13 +13,8 @@ from shapeserve.api.http.dependencies import (
     json_body,
     read_json,
 )
-from shapeserve.api.native.schemas import (
-    ModelInfo,
-    ResizeRequest,
-    Shapes,
-    ShapesRequest,
-    TensorInfo,
-)
+from shapeserve.api.native.model_info import ModelInfo
+from shapeserve.api.native.schemas import ResizeRequest, Shapes, ShapesRequest, TensorInfo
 from shapeserve.errors import InvalidSpec, quote
 from shapeserve.runtime.resize.variants import ResizeOptions
 from shapeserve.tensors.signature import TensorSpec
@@ -61,7 +56,7 @@ async def shapes(id: str, server: Server, request: Current) -> Shapes:
             name: decode_value(value, served.signature.input(name), limits)
             for name, value in envelope.values.items()
         }
-        return served.loaded.program.infer_shapes(_specs(envelope), values, envelope.row_by_row)
+        return served.infer_shapes(_specs(envelope), values, envelope.row_by_row)
 
     return Shapes(outputs=[TensorInfo.of(tensor) for tensor in await asyncio.to_thread(infer)])
 

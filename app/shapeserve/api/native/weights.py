@@ -16,8 +16,9 @@ from shapeserve.api.http.dependencies import (
     json_body,
     read_json,
 )
+from shapeserve.api.native.model_info import ModelInfo
 from shapeserve.api.native.predict import NPZ
-from shapeserve.api.native.schemas import ExportRequest, ModelInfo
+from shapeserve.api.native.schemas import ExportRequest
 from shapeserve.errors import Forbidden, InvalidRequest, quote
 from shapeserve.formats.onnx_file import Cipher
 from shapeserve.formats.writing import to_bytes
@@ -43,7 +44,7 @@ async def read_weights(
     format = format or ("safetensors" if "safetensors" in request.header(b"accept") else "npz")
     if format not in _WRITERS:
         raise InvalidRequest(f"format is 'npz' or 'safetensors', got {quote(format)}")
-    served = await server.manager.get(id, version or None)
+    served = await server.manager.get_model(id, version or None)
     program = served.loaded.program
     if program.origin.cipher is not None:
         raise Forbidden(f"model {id!r} is encrypted, so its weights cannot be read")
@@ -57,7 +58,7 @@ async def update_weights(
     id: str, admin: Changer, request: Current, stage: bool = False, force: bool = False
 ) -> ModelInfo:
     """Replace the weights named in an `.npz` or safetensors body. Makes the next version."""
-    admin.manager.entry(id)
+    admin.manager.model_entry(id)
     settings = admin.manager.settings
     limits = replace(settings.limits, max_body_bytes=settings.max_upload_bytes)
     body = await request.bounded(_gather(request))
@@ -76,7 +77,7 @@ async def export(id: str, server: Server, request: Current) -> Response:
     """Standard ONNX with the current weights and shapes."""
     envelope = await read_json(request, ExportRequest)
     version = None if envelope.version is None else str(envelope.version)
-    served = await server.manager.get(id, version)
+    served = await server.manager.get_model(id, version)
     program = served.loaded.program
     cipher = _cipher(envelope, program.origin.cipher, server.model_keys)
 

@@ -9,7 +9,7 @@ from pydantic import Field, StrictInt
 from python_multipart.multipart import parse_options_header
 
 from shapeserve.api.core.request_context import RequestContext
-from shapeserve.api.native.schemas import Schema
+from shapeserve.api.native.schemas import Schema, SequenceRequest
 from shapeserve.errors import InvalidRequest, quote
 from shapeserve.tasks.tables.extra import require_arrow
 from shapeserve.tasks.tables.formats import ARROW, BY_MAGIC, BY_MEDIA_TYPE, CSV, PARQUET, Format
@@ -44,6 +44,7 @@ class TableRequest(Schema):
     model: str | None = None
     version: str | StrictInt | None = None
     outputs: Annotated[list[str], Field(fail_fast=True)] | None = None
+    sequence: SequenceRequest | None = None
 
     def table(self) -> Table:
         given = [field for field in _FIELDS if field in self.model_fields_set]

@@ -6,10 +6,11 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any, ClassVar, cast
 
+from shapeserve.api.core.by_rows import require_rows_in_front
 from shapeserve.api.core.replies import Reply, json_reply
 from shapeserve.api.core.request_context import RequestContext
 from shapeserve.api.tables.bodies import TableFile
-from shapeserve.serving.lifecycle.served_model import ServedModel
+from shapeserve.serving.pipelines.served_pipeline import Served
 from shapeserve.serving.scheduling.turns import Turns
 from shapeserve.serving.servable import Servable
 from shapeserve.tasks.tables.extra import require_arrow
@@ -30,7 +31,7 @@ _WEIGHT = re.compile(r";\s*q=([01](?:\.\d*)?)")
 
 
 def layout_of(servable: Servable) -> Layout:
-    return cast(ServedModel, servable).layout
+    return cast(Served, servable).layout
 
 
 @lru_cache(maxsize=256)
@@ -111,6 +112,7 @@ class Rows:
         return feeds
 
     def _results(self, servable: Servable, outputs: Tensors) -> Results:
+        require_rows_in_front(servable, outputs)
         count = self._count or next(iter(getattr(next(iter(outputs.values())), "shape", ())), 1)
         return Results.of(outputs, count, servable.signature, servable.labels)
 

@@ -19,6 +19,7 @@ from shapeserve.serving.lifecycle.manager import ModelManager
 from shapeserve.serving.lifecycle.served_model import ServedModel
 from shapeserve.serving.lifecycle.served_text import ServedText
 from shapeserve.serving.lifecycle.text_models import choose_text_model
+from shapeserve.serving.pipelines.served_pipeline import Served
 from shapeserve.serving.rollouts.shadows import Answered
 from shapeserve.serving.scheduling.text_batcher import RESULTS, TEXTS
 from shapeserve.serving.scheduling.turns import Turns
@@ -101,7 +102,7 @@ class TextCall(Call, Generic[Schema]):
         return await choose_text_model(manager, self.model, self.task)
 
     def target(self, servable: Servable) -> Servable:
-        self.served = cast(ServedModel, servable).text(self.task)
+        self.served = cast(Served, servable).text(self.task)
         return self.served
 
     def processor(self, servable: Servable) -> Processor:

@@ -7,8 +7,8 @@ from fastapi import APIRouter
 from shapeserve.api.http.dependencies import USER, Server
 from shapeserve.api.v2.metadata import Document, require_ready, version_state
 from shapeserve.api.v2.routes import model_names
-from shapeserve.serving.lifecycle.entry import ModelEntry
-from shapeserve.serving.lifecycle.served_model import ServedModel
+from shapeserve.serving.pipelines.entry import Entry
+from shapeserve.serving.pipelines.served_pipeline import Served
 from shapeserve.tensors.signature import TensorSpec
 
 router = APIRouter(prefix="/v1/models", tags=["KServe v1 and TensorFlow Serving"])
@@ -43,7 +43,7 @@ async def version_signature(id: str, version: str, server: Server) -> Document:
     return _signature(await server.manager.get(id, version))
 
 
-def _status(entry: ModelEntry, versions: list[str]) -> Document:
+def _status(entry: Entry, versions: list[str]) -> Document:
     fine = {"error_code": "OK", "error_message": ""}
     available = [
         {"version": version, "state": "AVAILABLE", "status": fine}
@@ -58,7 +58,7 @@ def _for_openai(id: str) -> Document:
     return {"id": id, "object": "model", "created": 0, "owned_by": "shapeserve"}
 
 
-def _signature(served: ServedModel) -> Document:
+def _signature(served: Served) -> Document:
     signature = {
         "inputs": _tensors(served.signature.main_inputs),
         "outputs": _tensors(served.signature.outputs.values()),

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel
 
+from shapeserve.api.core.by_rows import require_rows_in_front
 from shapeserve.api.core.envelopes import read_envelope
 from shapeserve.api.core.handler import Call
 from shapeserve.api.core.replies import Reply, json_reply
@@ -56,10 +57,15 @@ class PredictV1Call(Call):
         for name, value in given.items():
             if (spec := signature.input(name)).dtype.kind == "string" and spec.kind != "map":
                 given[name] = _without_base64(value, name)
-        return decode_inputs(given, signature, self._limits)
+        feeds = decode_inputs(given, signature, self._limits)
+        if self._by_rows:
+            require_rows_in_front(servable, feeds)
+        return feeds
 
     def encode(self, servable: Servable, results: Tensors) -> Reply:
         document: Any
+        if self._by_rows:
+            require_rows_in_front(servable, results)
         if len(results) == 1:
             [document] = (_encode(name, value) for name, value in results.items())
         elif self._by_rows:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, StrictInt
 
 Unsigned = Annotated[int, Field(ge=0, lt=2**64)]
 
@@ -11,7 +11,9 @@ class RequestParameters(BaseModel, extra="allow"):
     binary_data_output: bool = False
     timeout: Annotated[Unsigned, Field(description="Microseconds; 0 is none.")] = 0
     priority: Annotated[Unsigned, Field(description="1 is the highest; 0 is the default.")] = 0
-    sequence_id: Annotated[Any, Field(description="Refused, unless it is 0 or empty.")] = None
+    sequence_id: Annotated[StrictInt | str | None, Field(description="0 or empty is none.")] = None
+    sequence_start: bool = False
+    sequence_end: bool = False
 
 
 class TensorParameters(BaseModel, extra="allow"):

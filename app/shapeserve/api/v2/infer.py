@@ -7,6 +7,7 @@ import numpy as np
 
 from shapeserve.api.core.envelopes import read_envelope
 from shapeserve.api.core.handler import Call
+from shapeserve.api.core.sequence_options import sequence_options
 from shapeserve.api.v2.classification import classify
 from shapeserve.api.v2.envelopes import (
     InferRequest,
@@ -38,10 +39,8 @@ class InferCall(Call):
     def _read_options(self, envelope: InferRequest) -> None:
         if parameters := envelope.parameters:
             if parameters.sequence_id:
-                raise InvalidRequest(
-                    "the parameter 'sequence_id' is not supported",
-                    hint="no state is kept between requests, so pass it as inputs and outputs",
-                )
+                start, end = parameters.sequence_start, parameters.sequence_end
+                self.sequence = sequence_options(parameters.sequence_id, start, end)
             self.timeout_seconds = parameters.timeout / 1e6 or None
             self.priority = parameters.priority
         if envelope.outputs:

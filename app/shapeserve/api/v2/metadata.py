@@ -6,10 +6,11 @@ from typing import Any
 from shapeserve import __version__
 from shapeserve.api.services import Services
 from shapeserve.errors import NotFound, NotReady
-from shapeserve.serving.lifecycle.entry import ModelEntry
 from shapeserve.serving.lifecycle.manager import ModelManager
 from shapeserve.serving.metrics.counts import Counts, Label
 from shapeserve.serving.metrics.meter import Spent, Statistics
+from shapeserve.serving.pipelines.entry import Entry
+from shapeserve.serving.pipelines.served_pipeline import ServedPipeline
 from shapeserve.tensors.signature import TensorSpec
 
 Document = dict[str, Any]
@@ -20,6 +21,8 @@ _EXTENSIONS = (
     "model_configuration",
     "model_repository",
     "parameters",
+    "sequence",
+    "sequence(string_id)",
     "statistics",
 )
 
@@ -37,11 +40,11 @@ def is_server_ready(manager: ModelManager) -> bool:
 
 
 async def model_metadata(manager: ModelManager, id: str, version: str | None) -> Document:
-    signature = (await manager.get(id, version)).signature
+    signature = (served := await manager.get(id, version)).signature
     return {
         "name": id,
         "versions": [str(number) for number in manager.entry(id).plan.versions],
-        "platform": "onnxruntime_onnx",
+        "platform": "ensemble" if isinstance(served, ServedPipeline) else "onnxruntime_onnx",
         "inputs": _tensors(signature.main_inputs),
         "outputs": _tensors(signature.outputs.values()),
     }
@@ -59,7 +62,7 @@ def _tensors(specs: Iterable[TensorSpec]) -> list[Document]:
     ]
 
 
-def version_state(entry: ModelEntry, version: str | None) -> str:
+def version_state(entry: Entry, version: str | None) -> str:
     """An older or available version counts as ready, since it loads when a request names it."""
     if (
         entry.served is None
@@ -70,7 +73,7 @@ def version_state(entry: ModelEntry, version: str | None) -> str:
     return "loading" if entry.failure is None else "failed"
 
 
-def require_ready(manager: ModelManager, id: str, version: str | None) -> ModelEntry:
+def require_ready(manager: ModelManager, id: str, version: str | None) -> Entry:
     """A probe needs no key, so it names no other model and gives no reason."""
     entry = manager.entries.get(id)
     if entry is None or (version is not None and version not in map(str, entry.plan.versions)):

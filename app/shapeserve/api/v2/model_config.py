@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from shapeserve.protos import Message
 from shapeserve.serving.config.settings import Settings
 from shapeserve.serving.lifecycle.served_model import ServedModel
+from shapeserve.serving.pipelines.served_pipeline import Served
 from shapeserve.serving.sources.triton.config import MODEL_FILE, TritonConfig, data_type_of
 from shapeserve.serving.sources.triton.schema import TritonConfigMessage
 from shapeserve.tensors.signature import TensorSpec
@@ -15,18 +16,13 @@ _ECHOED_OF_TENSORS = ("format", "label_filename")
 _MAX_INT32 = 2**31 - 1
 
 
-def model_config(served: ServedModel, settings: Settings) -> Message:
-    declared, loaded = served.settings.declared, served.loaded
+def model_config(served: Served, settings: Settings) -> Message:
+    declared = served.settings.declared
     triton = declared if isinstance(declared, TritonConfig) else None
     given = TritonConfigMessage.FromString(triton.message if triton else b"")
     config = TritonConfigMessage(
-        name=served.id,
-        platform="onnxruntime_onnx",
-        backend="onnxruntime",
-        max_batch_size=_max_batch_size(served, settings),
-        **_fields(given, _ECHOED),
+        name=served.id, max_batch_size=_max_batch_size(served, settings), **_fields(given, _ECHOED)
     )
-    config.default_model_filename = given.default_model_filename or MODEL_FILE
     if triton is None:
         config.version_policy.all.SetInParent()
     elif isinstance(triton.versions, int):
@@ -35,17 +31,39 @@ def model_config(served: ServedModel, settings: Settings) -> Message:
     _describe(config, given, "output", served.signature.outputs.values())
     for tensor, spec in zip(config.input, served.signature.main_inputs, strict=True):
         tensor.optional = spec.optional
-    if config.max_batch_size and loaded.batching.enabled:
-        config.dynamic_batching.SetInParent()
-    config.instance_group.add(
-        name=served.id,
-        kind="KIND_CPU" if loaded.program.origin.context.device == "cpu" else "KIND_GPU",
-        count=min(served.settings.instances, _MAX_INT32),
-    )
+    if isinstance(served, ServedModel):
+        _describe_model(config, given, served, settings)
+    else:
+        config.platform = "ensemble"
+        for step in served.summary.wiring.steps:
+            config.ensemble_scheduling.step.add(
+                model_name=step.model,
+                model_version=int(step.version or -1),
+                input_map=step.inputs,
+                output_map=step.outputs,
+            )
     return config
 
 
-def _max_batch_size(served: ServedModel, settings: Settings) -> int:
+def _describe_model(
+    config: Message, given: Message, served: ServedModel, settings: Settings
+) -> None:
+    config.platform, config.backend = "onnxruntime_onnx", "onnxruntime"
+    config.default_model_filename = given.default_model_filename or MODEL_FILE
+    if served.is_stateful:
+        config.sequence_batching.CopyFrom(given.sequence_batching)
+        seconds = served.settings.sequence_idle_seconds or settings.sequence_idle_seconds
+        config.sequence_batching.max_sequence_idle_microseconds = round(seconds * 1e6)
+    elif config.max_batch_size and served.loaded.batching.on_axis_0:
+        config.dynamic_batching.SetInParent()
+    config.instance_group.add(
+        name=served.id,
+        kind="KIND_CPU" if served.loaded.program.origin.context.device == "cpu" else "KIND_GPU",
+        count=min(served.settings.instances, _MAX_INT32),
+    )
+
+
+def _max_batch_size(served: Served, settings: Settings) -> int:
     """Above 0, it tells clients that axis 0 of every tensor is a batch of any size up to it."""
     signature, has_batch_axis = served.signature, served.settings.has_batch_axis
     inputs = signature.main_inputs
@@ -54,7 +72,8 @@ def _max_batch_size(served: ServedModel, settings: Settings) -> int:
     if not has_batch_axis:
         # Without its batch axis a vector has no dims left, which Triton does not allow.
         has_rows = all((spec.shape.rank or 0) > 1 and spec.shape[0] < 0 for spec in inputs)
-        if not (has_rows and served.loaded.batching.enabled) or has_batch_axis is False:
+        is_batched = isinstance(served, ServedModel) and served.loaded.batching.on_axis_0
+        if not (has_rows and is_batched) or has_batch_axis is False:
             return 0
     batches = [spec.shape.dims[0] for spec in inputs if spec.shape.dims]
     if not all(batch.admits(1) for batch in batches):

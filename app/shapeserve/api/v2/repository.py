@@ -7,9 +7,9 @@ from typing import Any
 from shapeserve.api.v2.metadata import Document, version_state
 from shapeserve.errors import InvalidRequest, quote
 from shapeserve.serving.lifecycle.admin import Admin
-from shapeserve.serving.lifecycle.entry import ModelEntry
 from shapeserve.serving.lifecycle.manager import ModelManager
 from shapeserve.serving.lifecycle.triton_load import triton_load
+from shapeserve.serving.pipelines.entry import Entry
 from shapeserve.wire.binary import decode_base64
 
 _FILE = "file:"
@@ -25,7 +25,7 @@ def index(manager: ModelManager, *, only_ready: bool) -> list[Document]:
     return [each for each in listed if each["state"] == "READY" or not only_ready]
 
 
-def _listing(entry: ModelEntry, version: str) -> Document:
+def _listing(entry: Entry, version: str) -> Document:
     state = version_state(entry, version)
     listing = {
         "name": entry.plan.id,

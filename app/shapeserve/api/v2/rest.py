@@ -69,7 +69,7 @@ class RestCall(InferCall):
     def _decode(self, inputs: Any, signature: Signature) -> Tensors:
         if self._is_raw:
             spec = signature.only_input()
-            return {spec.name: _decode_raw(self._blocks, spec)}
+            return {spec.name: decode_raw(self._blocks, spec)}
         if type(inputs) is not list and type(inputs := plain(inputs)) is not list:
             raise InvalidRequest("'inputs' is a list of tensors, each with a name, shape and data")
         feeds = {}
@@ -150,7 +150,7 @@ def _json_length(header: bytes, body_length: int) -> int:
     return int(header)
 
 
-def _decode_raw(block: memoryview, spec: TensorSpec) -> Array:
+def decode_raw(block: memoryview, spec: TensorSpec) -> Array:
     """A body with no JSON is the only input: one row, with at most one other free dim."""
     sizes = list(spec.shape.sizes if spec.shape.sizes is not None else [-1])
     if spec.kind == "tensor" and spec.dtype is STRING:

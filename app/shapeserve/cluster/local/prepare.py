@@ -49,6 +49,7 @@ def prepare_all(settings: Settings) -> Iterator[tuple[str, str | None]]:
 
     loader = TrialLoader(settings, cache)
     wanted = [plan for plan in plans.values() if not plan.unloaded]
+    wanted = [plan for plan in wanted if plan.error or not plan.is_pipeline]  # which has no graph
     for plan in wanted:
         if plan.error is not None:
             done.append((plan.id, plan.error))

@@ -56,4 +56,6 @@ def sized(settings: Settings, load_specs: Sequence[LoadSpec]) -> Settings:
     }
     if "max_queue_bytes" not in settings.model_fields_set:
         chosen["max_queue_bytes"] = min(settings.max_queue_bytes, usable_memory() // 2 // workers)
+    if "max_state_bytes" not in settings.model_fields_set:
+        chosen["max_state_bytes"] = min(settings.max_state_bytes, usable_memory() // 4 // workers)
     return settings.model_copy(update=chosen)

@@ -25,7 +25,7 @@ def start_up(settings: Settings) -> Started:
     source, store = open_source(settings), Store(settings.state_folder)
     found = source.scan(patient=False)
     plans = make_plans(found, store.read(), store, source.owner, settings.device).values()
-    wanted = [plan for plan in plans if not plan.unloaded]
+    wanted = [plan for plan in plans if not (plan.unloaded or plan.is_pipeline)]
     settings = sized(settings, [plan.versions[plan.default] for plan in wanted])
     _ = settings.model_keys  # before forking, since a key file may be a pipe
     check_device_apart(settings.device, settings.load_timeout_seconds)

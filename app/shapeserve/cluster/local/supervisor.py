@@ -36,6 +36,7 @@ class Supervisor:
         settings, source, store, self._trial_loader = started
         self._settings, workers = settings, settings.workers or 1
         self._services = Services(settings, store, source, workers, self._trial_loader.ask)
+        self._services.links.open()
         self._config = configure(self._services)
         self._listener = listen(settings)
         self._trial_loader.after_fork = self._listener.close
@@ -141,6 +142,8 @@ class Supervisor:
         self._connections.leave(slot)
         self._services.contention.worker_died(worker.pid or 0)
         self._services.residency.worker_died(slot)
+        self._services.sequences.directory.worker_died(slot)
+        self._services.links.worker_died(slot)
         had_served = self._services.group.worker_died(slot)
         if self._stop_at is None:
             self._services.metrics.worker_died(slot)

@@ -20,6 +20,7 @@ from shapeserve.api.app import App
 from shapeserve.api.fastpath.protocol import FastPath
 from shapeserve.api.http.connection import Connection
 from shapeserve.api.services import Services
+from shapeserve.api.websocket.protocol import MAX_MESSAGE_BYTES, WebSocketConnection
 from shapeserve.cluster.local.acceptor import Acceptor
 from shapeserve.cluster.local.ports import GrpcPort
 from shapeserve.cluster.local.processes import STOP_SIGNALS
@@ -46,7 +47,10 @@ def configure(services: Services) -> uvicorn.Config:
     config = uvicorn.Config(
         App(services),
         http=(FastPath if settings.fast_lane else Connection).serving(services),
-        ws="none",
+        ws=WebSocketConnection.serving(services),
+        ws_max_size=min(MAX_MESSAGE_BYTES, settings.max_body_bytes),
+        ws_per_message_deflate=False,
+        ws_ping_timeout=None,  # a pong may wait behind a client's messages
         lifespan="on",
         interface="asgi3",
         log_config=None,

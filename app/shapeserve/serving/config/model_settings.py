@@ -3,6 +3,7 @@
 import json
 import tomllib
 from abc import ABC, abstractmethod
+from collections.abc import Set
 from pathlib import Path
 from typing import Literal, TypeAlias
 
@@ -20,7 +21,9 @@ from shapeserve.files import inner_path
 from shapeserve.graph.columns import ColumnFacts
 from shapeserve.graph.interface import Interface
 from shapeserve.runtime.resize.variants import ResizeOptions
-from shapeserve.serving.config.settings import Count
+from shapeserve.serving.config.settings import Count, Seconds
+from shapeserve.serving.config.state_settings import Control, StateSettings
+from shapeserve.serving.config.step_settings import MAX_STEPS, StepSettings
 from shapeserve.tasks.classes import Activation
 from shapeserve.tasks.images.options import ImageOptions
 from shapeserve.tasks.tables.layout import Layout
@@ -30,6 +33,15 @@ from shapeserve.tensors.spec import InputSpec
 from shapeserve.text import read_text
 
 _MAX_BYTES = 64 << 20  # it may list labels
+_OF_A_PIPELINE = {
+    "steps",
+    "outputs",
+    "hooks",
+    "labels",
+    "columns",
+    "categories",
+    "sequence_idle_seconds",
+}
 _NOT_OF_A_SHAPE = {"pad", "image", "force", "row_by_row"}
 
 Labels: TypeAlias = list[str] | str  # or a path, which is absolute once the file is read
@@ -80,6 +92,17 @@ class SettingsFile(_Resizing, TextOptions):
     categories: dict[str, list[str] | list[int] | Literal["codes"]] = {}  # by column
     activation: Activation | None = None  # of a model that classifies photos
     inputs: dict[str, InputSettings] = {}
+    state: dict[str, StateSettings] = {}  # by input, or by a pattern of inputs
+    sequence_idle_seconds: Seconds | None = None
+    steps: list[StepSettings] = Field(default=[], max_length=MAX_STEPS)
+    outputs: list[str] = []  # of a pipeline
+
+    @field_validator("state", mode="before")
+    @classmethod
+    def _read_state(cls, given: object) -> object:
+        if not isinstance(given, dict):
+            return given
+        return {name: {"output": v} if isinstance(v, str) else v for name, v in given.items()}
 
     @field_validator("columns", mode="wrap")
     @classmethod
@@ -158,6 +181,10 @@ class DeclaredTensors(ABC):
         """With the declared sizes for the output dims that the graph leaves open."""
 
     @abstractmethod
+    def narrow_pipeline(self, derived: Signature) -> Signature:
+        """Both of those, for what a pipeline's steps give."""
+
+    @abstractmethod
     def inputs_text(self) -> str:
         """All that decides the inputs' shapes, to tell later whether it changed."""
 
@@ -174,15 +201,27 @@ class ModelSettings(SettingsFile, arbitrary_types_allowed=True):
     default_priority: int = 0
     label_files: dict[str, Path] = {}  # by output; `labels` wins
     keeps_versions_loaded: bool = False  # older ones, once they have been asked for
+    controls: tuple[Control, ...] | None = None  # if it takes sequences, even with no state
+
+    @property
+    def is_stateful(self) -> bool:
+        return bool(self.state) or self.controls is not None
+
+
+_TABLES: dict[object, type[BaseModel]] = {
+    "inputs": InputSettings,
+    "state": StateSettings,
+    "steps": StepSettings,
+}
 
 
 def read_settings(path: Path) -> ModelSettings:
     text = read_text(path, _MAX_BYTES)
     try:
-        config = ModelSettings(**dict(SettingsFile.model_validate(tomllib.loads(text))))
+        config = ModelSettings(**dict(SettingsFile.model_validate(given := tomllib.loads(text))))
     except ValidationError as error:
-        nested = any(len(problem["loc"]) > 2 for problem in error.errors())
-        keys = (InputSettings if nested else SettingsFile).model_fields
+        tables = (_TABLES.get(p["loc"][0]) for p in error.errors() if len(p["loc"]) > 2)
+        keys = next(filter(None, tables), SettingsFile).model_fields
         if any(problem["loc"][2:-1] == ("image",) for problem in error.errors()):
             keys = ImageOptions.model_fields
         raise InvalidSettings(f"{path.name}: {explain(error, list(keys))}") from error
@@ -195,9 +234,21 @@ def read_settings(path: Path) -> ModelSettings:
         config = config.model_copy(update={"labels": _locate(config.labels, path)})
     if len({table.row_by_row for table in (config, *config.inputs.values())} - {None}) > 1:
         raise InvalidSettings(f"{path.name}: row_by_row is both true and false; give it once")
+    _check_pipeline(config, given.keys(), path.name)
     hooks = None if config.hooks is None else str(path.parent / config.hooks)
     libraries = [str(path.parent / library) for library in config.custom_op_libraries]
     return config.model_copy(update={"hooks": hooks, "custom_op_libraries": libraries})
+
+
+def _check_pipeline(config: ModelSettings, keys: Set[str], file: str) -> None:
+    if config.outputs and not config.steps:
+        raise InvalidSettings(f"{file}: `outputs` is for a pipeline, which has [[steps]]")
+    if config.steps and not config.outputs:
+        hint = 'write outputs = ["NAME"] above the first [[steps]]'
+        raise InvalidSettings(f"{file}: a pipeline needs `outputs`", hint=hint)
+    if config.steps and (others := sorted(keys - _OF_A_PIPELINE)):
+        hint = "set it for the model of a step"
+        raise InvalidSettings(f"{file}: a pipeline takes no `{others[0]}`", hint=hint)
 
 
 def _locate(labels: Labels, settings: Path) -> Labels:

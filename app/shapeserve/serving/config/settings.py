@@ -113,6 +113,12 @@ class Settings(BaseSettings):
     """The most bytes held by requests, results and unsent replies, in each worker."""
     max_run_bytes: Count | None = None
     """The most memory that one run of a model may take. By default, a quarter of the memory."""
+    max_sequences: Annotated[int, Field(ge=1, le=1_000_000)] = 10_000
+    """The most sequences and WebSockets that are open at once, in each worker."""
+    max_state_bytes: Count = 1024 * _MIB
+    """The most bytes of sequences' state, in each worker. One sequence may take half."""
+    sequence_idle_seconds: Seconds = 300
+    """How long a sequence is kept after its last step."""
     timeout_seconds: Seconds = 60
     """How long a request may wait and run."""
     read_timeout_seconds: Seconds = 30

@@ -23,7 +23,8 @@ from shapeserve.serving.lifecycle.entry import ModelEntry
 from shapeserve.serving.lifecycle.manager import ModelManager
 from shapeserve.serving.lifecycle.pending_change import PendingChange
 from shapeserve.serving.lifecycle.served_model import LoadedModel, LoadFailure, ServedModel
-from shapeserve.serving.rollouts.compatibility import require_compatible
+from shapeserve.serving.rollouts.compatibility import require_compatible, require_pipelines_fit
+from shapeserve.serving.sequences.building import without_state
 from shapeserve.serving.sources.external_data import data_digest
 from shapeserve.serving.state.schema import Record, State, Traffic, new_report
 from shapeserve.serving.state.store import read_errors
@@ -62,13 +63,17 @@ class Admin:
     async def resize(self, id: str, specs: Sequence[InputSpec], options: ResizeOptions) -> None:
         async with self.changing(id, "resize") as change:
             served = await self.default(id)
-            _require_no_split(entry := self.manager.entry(id))
-            loaded, signature = served.loaded, served.signature
+            _require_no_split(entry := self.manager.model_entry(id))
+            loaded, signature = served.loaded, served.loaded.program.signature
             shapes = resize_inputs(signature, loaded.program.origin.exported, specs)
             for name, shape in shapes.items():
                 least = [dim.low for dim in shape.dims or ()]
                 self._settings.limits.check_tensor(name, least, signature.inputs[name].dtype)
             program = await asyncio.to_thread(loaded.program.resized, specs, options)
+            if not options.force:
+                signature = without_state(program.signature, served.settings)
+                resized = replace(loaded.summary, signature=signature)
+                await require_pipelines_fit(self.manager, served, resized, is_next=False)
             resize = loaded.spec.resize_to_store(shapes, program.options)
             change.update(resizes={**change.record.resizes, int(served.version): resize})
             change.previous = loaded.resized_to(program)
@@ -84,7 +89,7 @@ class Admin:
 
     async def reset_shapes(self, id: str) -> None:
         async with self.changing(id, "undo resize") as change:
-            _require_no_split(entry := self.manager.entry(id))
+            _require_no_split(entry := self.manager.model_entry(id))
             undone, resizes = {entry.plan.default, *entry.plan.on_trial}, change.record.resizes
             change.update(resizes={n: resize for n, resize in resizes.items() if n not in undone})
 
@@ -110,7 +115,8 @@ class Admin:
                         f"version {number} is the only one of {id!r} that is not staged",
                         hint="promote another first",
                     )
-                change.forgets, change.ends_jobs = not plan.found.is_model, True
+                change.forgets = not (plan.found.is_model or plan.is_pipeline)
+                change.ends_jobs = True
                 change.update(unloaded=True)
                 if number in record.uploads:
                     change.update(withdrawn=[])  # so that there is something left to load
@@ -136,7 +142,7 @@ class Admin:
 
     async def default(self, id: str) -> ServedModel:
         """The version that a change builds on, if it is in a state to be built on."""
-        entry = self.manager.entry(id)
+        entry = self.manager.model_entry(id)
         if entry.plan.unloaded:
             raise InvalidState(f"model {id!r} is unloaded", hint="load it first")
         served = await entry.version(None)
@@ -148,13 +154,14 @@ class Admin:
 
     async def answering(self, id: str) -> ServedModel | None:
         """The version that callers rely on just now, if any."""
-        if (entry := self.manager.entries.get(id)) is None:
+        if id not in self.manager.entries:
             return None
-        await entry.make_resident()
+        await (entry := self.manager.model_entry(id)).make_resident()
         return entry.served
 
     async def require_compatible(self, id: str, new: LoadedModel) -> None:
         if (old := await self.answering(id)) is not None:
+            await require_pipelines_fit(self.manager, old, new.summary, is_next=True)
             await asyncio.to_thread(require_compatible, old.loaded, new)
 
     async def load_version(
@@ -195,7 +202,8 @@ class Admin:
                 empty = Record(owner=manager.owner, base=await asyncio.to_thread(found.digest))
                 records = Records.of(id, found, state, manager.owner)
                 applying = records.applying
-            previous = entry.served.loaded if entry and entry.served else None
+            served = entry.served if isinstance(entry, ModelEntry) else None
+            previous = served.loaded if served else None
             yield (change := PendingChange(records.served or empty, previous))
 
             record = Record() if change.forgets else change.record
@@ -203,7 +211,7 @@ class Admin:
                 if not record.uploads or not any(old.uploads for old in applying[:1]):
                     data = await asyncio.to_thread(data_digest, found) if record.uploads else None
                     record = record.model_copy(update={"base_data": data})
-                after = make_plan(id, found, record, self._store)
+                after = make_plan(id, found, record, self._store, before=before)
             if before and after:
                 record = record.model_copy(update={"traffic": _traffic_after(before, after)})
             prepared = await self._load_aside(before, after, change)
@@ -245,6 +253,10 @@ class Admin:
             return None
         if before and before.target == after.target and not change.must_load:
             return None
+        if after.is_pipeline:
+            with _load_errors():
+                await self.manager.new_pipeline(after).try_out(afresh=change.must_load)
+            return None
         if change.loaded and change.loaded.spec == after.versions[after.default]:
             return change.loaded
         loader = self.manager.loader
@@ -266,8 +278,9 @@ class Admin:
                 id, entry.plan.default, prepared, is_default=True
             )
         log.info("model %r: %s is stored", id, what)
-        if entry:
+        if isinstance(entry, ModelEntry):
             await entry.others.settled()
+        await self.manager.pipelines_settled(id)
         # Still under the lock, so that the reply describes this change and not a later one.
         await self.manager.membership.announce(id)
 

@@ -21,6 +21,7 @@ from shapeserve.serving.lifecycle.load_spec import LoadSpec
 from shapeserve.serving.lifecycle.precision_building import with_precision
 from shapeserve.serving.lifecycle.served_model import LoadedModel, Summary, WatchedFiles
 from shapeserve.serving.lifecycle.text_building import build_text
+from shapeserve.serving.sequences.building import build_state, first_step, without_state
 from shapeserve.serving.state.schema import StoredResize
 from shapeserve.tensors.resizing import resize_inputs
 
@@ -55,9 +56,11 @@ def build(
     """`previous` is of the same file, and `program` is then its program."""
     own = spec.settings
     program, notice = _shaped(program, spec)
-    labels = read_labels(own, program.signature, watched)
+    labels = read_labels(own, without_state(program.signature, own), watched)
     program = with_precision(program, spec, labels, watched)
     sample = program.find_sample()
+    state = build_state(program, own, sample, watched)
+    signature = state.signature if state else program.signature
 
     if not (server.batching if own.batching is None else own.batching):
         batching = Verdict(False, own.why_unbatched or "turned off in the settings")
@@ -65,18 +68,20 @@ def build(
         batching = previous.batching
     else:
         batching = program.judge_batching(sample)
-    source = previous.hooks_source if previous else _read_hooks(own, watched)
+    source = previous.hooks_source if previous else read_hooks(own, watched)
     hooks = (
         previous.hooks if previous else load_hooks(source, Path(own.hooks)) if own.hooks else None
     )
     padding, padding_verdict = _padding(program, own, batching, sample)
-    if previous and previous.program.engine is program.engine and batching is previous.batching:
+    if state:
+        text, why_no_text = None, None
+    elif previous and previous.program.engine is program.engine and batching is previous.batching:
         text, why_no_text = previous.text, previous.summary.why_no_text
     else:
         text, why_no_text = build_text(program, spec, batching, labels, watched, save_text_in)
-    image, why_no_image = build_image(program, spec, labels, watched)
+    image, why_no_image = (None, None) if state else build_image(program, spec, labels, watched)
     summary = Summary(
-        program.signature,
+        signature,
         labels,
         batching,
         padding_verdict,
@@ -86,16 +91,18 @@ def build(
         program.engine.cpu_operators,
         is_encrypted=program.origin.cipher is not None,
         has_hooks=hooks is not None,
-        columns=own.layout(program.signature, program.origin.columns).declared,
+        columns=own.layout(signature, program.origin.columns).declared,
         notice=notice,
         text=text.program.description if text else None,
         why_no_text=why_no_text,
         image=image,
         why_no_image=why_no_image,
         int8=program.int8.measured if program.int8 else None,
+        state=state,
     )
+    example = first_step(program, state, sample) if state else sample
     return LoadedModel(
-        spec, watched, program, summary, batching, sample, padding, source, hooks, text
+        spec, watched, program, summary, batching, sample, example, padding, source, hooks, text
     )
 
 
@@ -130,7 +137,7 @@ def _as_stored(program: Program, resize: StoredResize) -> tuple[Program, str | N
         return program.with_shapes(shapes, ResizeOptions(force=True, row_by_row=True)), notice
 
 
-def _read_hooks(own: ModelSettings, watched: WatchedFiles) -> bytes:
+def read_hooks(own: ModelSettings, watched: WatchedFiles) -> bytes:
     if own.hooks is None:
         return b""
     path = Path(own.hooks)
@@ -148,4 +155,6 @@ def _padding(
         return None, None
     if not batching.enabled:
         return None, Verdict(False, "the model is not batched")
+    if batching.axes:
+        return None, Verdict(False, "padding needs the batch on axis 0 of every input and output")
     return judge_padding(program.engine, program.signature, sample, fills)

@@ -2,13 +2,14 @@
 
 import hashlib
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 
 from shapeserve.errors import InvalidSettings
-from shapeserve.files import cannot_read
+from shapeserve.files import cannot_read, stamp
 from shapeserve.serving.config.model_settings import ModelSettings, read_settings
 from shapeserve.serving.lifecycle.load_spec import LoadSpec
 from shapeserve.serving.sources.external_data import data_digest
@@ -25,6 +26,10 @@ _NO_FILE = UserFile(Path("/dev/null/model.onnx"), None)
 _NO_SETTINGS = ModelSettings()
 # Whoever can write to a bucket must not run code here, or make this server fetch a URL.
 _LOCAL_ONLY = ("hooks", "custom_op_libraries", "source")
+_STEPS = re.compile(rb"^\W*steps?\W*(=|\]\])", re.MULTILINE)
+_HANDLE = re.compile(
+    rb"^(\xef\xbb\xbf)?((async +)?def +|from .*\bimport .*)?\bhandle\b", re.MULTILINE
+)
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,10 @@ class Plan:
     unreadable: str | None = None  # why its files cannot be read, so that the last plan stands
     is_downloading: bool = False  # then it has no file to load yet
     record: Record = field(default_factory=Record)
+
+    @cached_property
+    def is_pipeline(self) -> bool:
+        return self.versions[self.default].is_pipeline
 
     @property
     def kept_versions(self) -> set[int] | None:
@@ -149,7 +158,8 @@ def make_plans(
             if (why := found.unreadable) is None:
                 records = Records.of(id, found, state, owner)
                 record = records.served or Record()
-                if plan := make_plan(id, found, record, store, device):
+                before = last.get(id) if last else None
+                if plan := make_plan(id, found, record, store, device, before):
                     # Without its file, nobody can tell which changes apply.
                     stored = [] if found.is_downloading or found.error else records.notices()
                     plans[id] = replace(plan, notices=[*plan.notices, *stored])
@@ -164,7 +174,12 @@ def make_plans(
 
 
 def make_plan(
-    id: str, found: ModelFiles, record: Record, store: Store, device: str = "cpu"
+    id: str,
+    found: ModelFiles,
+    record: Record,
+    store: Store,
+    device: str = "cpu",
+    before: Plan | None = None,
 ) -> Plan | None:
     """None if there is nothing of that id to serve. Raises OSError if a file cannot be read."""
     notices = [f"{name} is ignored: it has the same id" for name in found.shadowed]
@@ -185,6 +200,12 @@ def make_plan(
     uploads = {n: UserFile(store.file(name), None) for n, name in record.uploads.items()}
     own = files
     files = own | uploads
+    if settings.steps and (files or is_awaited):
+        error = error or "it has steps, but there is a model file too; remove one"
+    elif not (files or is_awaited) and _is_pipeline(found, settings, error, before):
+        spec = LoadSpec(_NO_FILE, settings=settings, is_pipeline=True)
+        number = repository.ensemble_version if repository else 1
+        return Plan(id, found, {number: spec}, record.unloaded, notices, error=error, record=record)
     is_downloading = found.is_downloading and not files
     # A remote settings file that is refused fails its id, so that the reason is shown.
     is_refused = error and (has_repository or found.has_remote_config)
@@ -217,6 +238,26 @@ def make_plan(
     reserve = repository.reserve if repository else ()
     plan = Plan(id, found, versions, record.unloaded, notices, reserve, error, record=record)
     return replace(plan, is_downloading=is_downloading and not error) if versions else None
+
+
+def _is_pipeline(
+    found: ModelFiles, settings: ModelSettings, error: str | None, before: Plan | None
+) -> bool:
+    """For an id with no model file. Any other settings file is for a model yet to be uploaded."""
+    if settings.steps:
+        return True
+    if error and found.config and _has_line(found.config, _STEPS):
+        return True
+    if before and before.is_pipeline and (error or settings.hooks):
+        return True  # a bad edit must show its reason, and leave what serves alone
+    hooks = Path(settings.hooks) if settings.hooks else None
+    return hooks is not None and _has_line(UserFile(hooks, stamp(hooks)), _HANDLE)
+
+
+@lru_cache(maxsize=4096)
+def _has_line(file: UserFile, pattern: re.Pattern[bytes]) -> bool:
+    """Not by parsing, since a file that has a mistake should fail to load, and say why."""
+    return bool(file.stamp and pattern.search(file.path.read_bytes().replace(b"\0", b"")))
 
 
 def _own_settings(found: ModelFiles) -> ModelSettings:

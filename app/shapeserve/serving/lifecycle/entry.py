@@ -2,10 +2,9 @@
 
 import asyncio
 import logging
-import time
 
-from shapeserve.errors import NotFound, NotReady, listing, quote
 from shapeserve.serving.config.labels import label_notices
+from shapeserve.serving.lifecycle.base_entry import BaseEntry
 from shapeserve.serving.lifecycle.desired_state import Plan
 from shapeserve.serving.lifecycle.loader import Loader
 from shapeserve.serving.lifecycle.other_versions import OtherVersions
@@ -20,30 +19,21 @@ from shapeserve.serving.lifecycle.served_model import (
 from shapeserve.serving.rollouts.split import Caller, choose
 from shapeserve.serving.sources.external_data import model_bytes
 
-log = logging.getLogger(__name__)
 
-_MAX_BACKOFF_SECONDS = 30.0
-
-
-class ModelEntry:
+class ModelEntry(BaseEntry):
     def __init__(self, plan: Plan, loader: Loader, *, is_quiet: bool, is_lazy: bool) -> None:
-        """Every worker sees the same events, so all but one are `is_quiet` about them."""
-        self.plan = plan
+        super().__init__(plan, is_quiet=is_quiet)
         self.served: ServedModel | None = None
-        self.failure: LoadFailure | None = None  # of the default version; another may serve on
         self.summary: Summary | None = None
         self._summarised = WatchedFiles()  # what the summary was made from
         self.others = OtherVersions(loader)
-        self._loader, self._is_quiet = loader, is_quiet
+        self._loader = loader
         self._is_lazy = is_lazy  # it is not in memory, and loads at its next request
-        self._is_gone = False
         self._loading: asyncio.Task[None] | None = None
         self._waiting = 0
-        self._backoff = 0.0
         self._slot: Slot | None = None
         self._size: Size | None = None
         self._target: object = None
-        self._logged: list[str] = []
 
     @property
     def state(self) -> str:
@@ -157,16 +147,9 @@ class ModelEntry:
                 self.summary, self._summarised = found
 
     def current(self) -> ServedModel:
-        if self.served is not None:
-            return self.served
-        id = self.plan.id
-        if self._is_gone:
-            raise NotFound(f"model {id!r} has been removed")
-        if self.plan.unloaded:
-            raise NotFound(f"model {id!r} is unloaded", hint="POST its /load route to serve it")
-        if self.failure is not None:
-            raise NotReady(f"model {id!r} failed to load: {self.failure.error}", model=id)
-        raise NotReady(f"model {id!r} is still loading", model=id)
+        if self.served is None:
+            raise self._why_not_served()
+        return self.served
 
     def choose(self, version: str | None, caller: Caller | None) -> ServedModel | None:
         """The default or the split's choice. None if the request needs another, or a load."""
@@ -179,14 +162,23 @@ class ModelEntry:
             return (number != self.plan.default and self.others.loaded(number)) or served
         return served
 
-    def number(self, version: str) -> int:
-        numbers = {str(number): number for number in self.plan.versions}
-        if version not in numbers:
-            raise NotFound(
-                f"model {self.plan.id!r} has no version {quote(version)}",
-                hint=f"its versions are {listing(numbers)}",
-            )
-        return numbers[version]
+    def resident(self, version: str | None, caller: Caller | None) -> ServedModel | None:
+        """As `choose`, but also any other version that is in memory."""
+        served = self.choose(version, caller)
+        return served or (
+            self.others.loaded(int(version)) if version and version.isdecimal() else None
+        )
+
+    def holds(self, served: object) -> bool:
+        return served is self.served or self.others.holds(served)
+
+    @property
+    def is_split(self) -> bool:
+        return bool(self.plan.traffic.split)
+
+    @property
+    def is_stateful(self) -> bool:
+        return self.plan.versions[self.plan.default].settings.is_stateful
 
     async def version(self, version: str | None) -> ServedModel:
         """Any kept version. One that is not in memory is loaded first."""
@@ -218,13 +210,7 @@ class ModelEntry:
                 self.served = None
             if self.served is None and (accepted := await self._loader.load_last_good(plan, None)):
                 self._switch(*accepted)
-            is_retry = self.failure and self.failure.retry_at and failure.retry_at
-            self.failure = failure.with_traceback(None)
-            self._backoff = min(2 * self._backoff or 1, _MAX_BACKOFF_SECONDS) if is_retry else 0
-            if failure.retry_at:
-                failure.retry_at = max(failure.retry_at, time.monotonic() + self._backoff)
-            level = logging.DEBUG if is_retry else logging.ERROR
-            self._log(level, "model %r: version %d failed to load: %s", plan.default, failure.error)
+            self._fail(plan.default, failure)
         finally:
             if self._loading is asyncio.current_task():
                 self._loading, self._is_lazy = None, False
@@ -265,12 +251,3 @@ class ModelEntry:
         if self._slot is not None:
             self._loader.residency.release(self._slot)
             self._slot = None
-
-    def _log_notices(self) -> None:
-        logged, self._logged = self._logged, self.notices
-        for notice in self._logged:
-            if notice not in logged:
-                self._log(logging.WARNING, "model %r: %s", notice)
-
-    def _log(self, level: int, message: str, *arguments: object) -> None:
-        log.log(logging.DEBUG if self._is_quiet else level, message, self.plan.id, *arguments)

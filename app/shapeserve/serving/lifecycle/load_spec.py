@@ -23,6 +23,7 @@ class LoadSpec:
     resize: StoredResize | None = None
     text_files: tuple[Path, ...] = ()  # a load watches their content
     image_files: tuple[Path, ...] = ()  # likewise
+    is_pipeline: bool = False  # then it has no file
 
     def reader(self, copy: PreparedCopy | None = None) -> Reader:
         """Of the prepared copy, or else of the user's own files."""

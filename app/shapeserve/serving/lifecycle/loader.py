@@ -15,6 +15,7 @@ from shapeserve.serving.lifecycle.preparing import Preparer, warm_up
 from shapeserve.serving.lifecycle.residency import Residency, Slot
 from shapeserve.serving.lifecycle.served_model import (
     LoadedModel,
+    LoadedPipeline,
     LoadFailure,
     ServedModel,
     Trial,
@@ -68,13 +69,7 @@ class Loader:
         is_awaited: bool = False,
     ) -> LoadedModel:
         """Raises `LoadFailure`. A load that `is_awaited` by a request skips the warm-up."""
-        if plan.error is not None:
-            raise LoadFailure(InvalidSettings(plan.error))
-        spec = plan.versions[number]
-        if afresh:
-            self.crashes.forgive(crash_key(plan.id, number, spec))
-        if failure := self.taken_out(plan.id, number, spec):
-            raise failure
+        spec = self._admitted(plan, number, afresh)
         with self.watchdog.status.loading():
             loaded = await self._load(plan.id, spec, previous, afresh)
         if (
@@ -111,13 +106,43 @@ class Loader:
                 if loaded := await asyncio.to_thread(self.preparer.open_cached, id, spec):
                     return loaded
         self.needs_sweep = True
+        trial = await self._try_out(id, spec, afresh)
+        async with self._loads:
+            return await asyncio.to_thread(self.preparer.load, id, spec, None, trial)
+
+    async def _try_out(self, id: str, spec: LoadSpec, afresh: bool) -> Trial | None:
         try:
-            trial = await self._trial_load(id, spec, afresh) if self._trial_load else None
+            return await self._trial_load(id, spec, afresh) if self._trial_load else None
         except OSError as error:
             failure = NotReady(f"cannot start the trial load: {error.strerror}")
             raise LoadFailure(failure, retry_at=retry_time(time.monotonic())) from None
-        async with self._loads:
-            return await asyncio.to_thread(self.preparer.load, id, spec, None, trial)
+
+    async def load_pipeline(self, plan: Plan, *, afresh: bool = False) -> LoadedPipeline:
+        """Its own files only. The models of its steps load by themselves."""
+        spec = self._admitted(plan, plan.default, afresh)
+        with self.watchdog.status.loading():
+            if spec.settings.hooks:
+                await self._try_out(plan.id, spec, afresh)
+            loaded = await asyncio.to_thread(self.preparer.load_pipeline, spec)
+        self._label(plan.id, plan.default, loaded)
+        return loaded
+
+    def _admitted(self, plan: Plan, number: int, afresh: bool) -> LoadSpec:
+        if plan.error is not None:
+            raise LoadFailure(InvalidSettings(plan.error))
+        spec = plan.versions[number]
+        if afresh:
+            self.crashes.forgive(crash_key(plan.id, number, spec))
+        if failure := self.taken_out(plan.id, number, spec):
+            raise failure
+        return spec
+
+    def _label(self, id: str, number: int, loaded: LoadedModel | LoadedPipeline) -> bytes:
+        """By which a crash, in a run or in a hook, is laid to this version."""
+        label = model_label(crash_key(id, number, loaded.spec), id, number)
+        if loaded.hooks is not None:
+            loaded.hooks.supervision = self.watchdog.status, label
+        return label
 
     def _runs_other_code(self, spec: LoadSpec) -> bool:
         """Hooks, libraries and drivers may have changed since the copy was made, and may crash."""
@@ -176,13 +201,10 @@ class Loader:
         batcher = Batcher(
             loaded.program, loaded.latency_program, loaded.batching, loaded.padding, footprint
         )
-        label = model_label(crash_key(id, number, loaded.spec), id, number)
-        if loaded.hooks is not None:
-            loaded.hooks.supervision = self.watchdog.status, label
-        supervision = Supervision(self.watchdog, id, label)
+        supervision = Supervision(self.watchdog, id, self._label(id, number, loaded))
         scheduler, text = Scheduler(batcher, limits, meter, contention, supervision), None
         if loaded.text is not None:
             texts = TextBatcher(loaded.text, loaded.program.origin.context.threads or 1)
             queue = Scheduler(texts, limits, meter.for_texts(), contention, supervision)
             text = ServedText(id, str(number), own, loaded.text, queue, meter)
-        return ServedModel(id, str(number), loaded, scheduler, slot, text)
+        return ServedModel(id, str(number), loaded, scheduler, slot, meter, text)

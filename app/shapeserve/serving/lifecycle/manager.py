@@ -3,12 +3,14 @@
 import asyncio
 import logging
 import time
+from collections import defaultdict
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 from itertools import count
 
 from shapeserve.errors import (
     InvalidRequest,
+    InvalidState,
     NotFound,
     NotReady,
     StorageFailed,
@@ -20,9 +22,16 @@ from shapeserve.serving.config.settings import Settings
 from shapeserve.serving.lifecycle.desired_state import Plan, make_plans
 from shapeserve.serving.lifecycle.entry import ModelEntry
 from shapeserve.serving.lifecycle.loader import Loader
-from shapeserve.serving.lifecycle.served_model import LoadedModel, LoadFailure, ServedModel
+from shapeserve.serving.lifecycle.served_model import (
+    LoadedModel,
+    LoadedPipeline,
+    LoadFailure,
+    ServedModel,
+)
 from shapeserve.serving.peers.membership import Membership
 from shapeserve.serving.peers.worker_group import WorkerGroup
+from shapeserve.serving.pipelines.entry import Entry, PipelineEntry
+from shapeserve.serving.pipelines.served_pipeline import Served
 from shapeserve.serving.rollouts.split import Caller
 from shapeserve.serving.servable import Lease
 from shapeserve.serving.sources.events import ScanTimer
@@ -50,7 +59,8 @@ class ModelManager:
         self.state: State = store.read()
         self.state_problem: str | None = None
         self.found: dict[str, ModelFiles] = {}
-        self.entries: dict[str, ModelEntry] = {}
+        self.entries: dict[str, Entry] = {}
+        self.pipelines: list[PipelineEntry] = []  # those among the entries
         self.notices: list[str] = []  # those that belong to no entry
         self.is_running = False
         self.first_loads_ended = asyncio.Event()
@@ -78,7 +88,7 @@ class ModelManager:
                     task.cancel()
                 for entry in self.entries.values():
                     entry.close()
-                self.entries = {}
+                self.entries, self.pipelines = {}, []
 
     @property
     def has_settled(self) -> bool:
@@ -115,7 +125,7 @@ class ModelManager:
         if problem := problem or self.files(id).unreadable:
             raise StorageFailed(problem)
 
-    def entry(self, id: str | None) -> ModelEntry:
+    def entry(self, id: str | None) -> Entry:
         """With no id, the only model there is."""
         if id is not None and (entry := self.entries.get(id)) is not None:
             return entry
@@ -137,7 +147,23 @@ class ModelManager:
             raise NotFound("there are no models to serve")
         return entries[0]
 
-    async def get(self, id: str | None, version: str | None) -> ServedModel:
+    def model_entry(self, id: str) -> ModelEntry:
+        """For what only a model has, such as weights and versions."""
+        if isinstance(entry := self.entry(id), PipelineEntry):
+            raise _is_pipeline(id)
+        return entry
+
+    async def get_model(self, id: str, version: str | None) -> ServedModel:
+        if not isinstance(served := await self.get(id, version), ServedModel):
+            raise _is_pipeline(id)
+        return served
+
+    def _step(self, id: str) -> Entry:
+        if (entry := self.entries.get(id)) is None:
+            raise NotFound(f"unknown model {quote(id)}", hint=suggest(id, self.entries, "models"))
+        return entry
+
+    async def get(self, id: str | None, version: str | None) -> Served:
         """The model, with no lease. Use `acquire` to run it."""
         try:
             return await self.entry(id).version(version)
@@ -156,9 +182,13 @@ class ModelManager:
         if (entry := self.known(id)) and (served := entry.choose(version, caller)):
             return served.acquire()
         # The wait gets a task of its own, because the fast path calls this outside any.
-        return (await asyncio.create_task(self.get(id, version))).acquire()
+        loaded = await asyncio.create_task(self.get(id, version))
+        entry = self.known(
+            id
+        )  # a pipeline's steps may have splits, which apply once all are loaded
+        return ((entry and entry.choose(version, caller)) or loaded).acquire()
 
-    def known(self, id: str | None) -> ModelEntry | None:
+    def known(self, id: str | None) -> Entry | None:
         try:
             return self.entry(id)
         except (InvalidRequest, NotFound, NotReady):
@@ -170,7 +200,10 @@ class ModelManager:
             loads = {id: entry.last_load for id, entry in self.entries.items()}
             last = {id: entry.plan for id, entry in self.entries.items()}
             plans, stale = await asyncio.to_thread(self._read_plans, patient, loads, last)
-            eager = await self._to_load_at_once([plans[id] for id in plans if id not in last])
+            kept = {
+                id for id in last if id in plans and plans[id].is_pipeline == last[id].is_pipeline
+            }
+            eager = await self._to_load_at_once([plans[id] for id in plans if id not in kept])
             is_quiet = not self._group.is_leader
             self.loader.needs_sweep |= any(
                 id not in plans or plans[id].versions.keys() != plan.versions.keys()
@@ -179,20 +212,55 @@ class ModelManager:
             for id, plan in last.items():
                 if not plan.unloaded and (id not in plans or plans[id].unloaded):
                     self.loader.preparer.cache.forget_default(id)
-            for id in self.entries.keys() - plans.keys():
+            for id in self.entries.keys() - kept:
                 self.entries[id].close()
                 log.log(logging.DEBUG if is_quiet else logging.INFO, "model %r is gone", id)
             self.entries = {
-                id: self.entries.get(id)
-                or ModelEntry(plan, self.loader, is_quiet=is_quiet, is_lazy=id not in eager)
+                id: self.entries[id] if id in kept else self._new_entry(plan, id in eager)
                 for id, plan in plans.items()
             }
-            for id, plan in plans.items():
-                fits = prepared and plan.target == (plan.default, prepared.spec, None)
-                self.entries[id].follow(
-                    plan, again=id in stale, prepared=prepared if fits else None
-                )
+            self._follow(plans, stale, prepared)
             self._update_notices()
+
+    def _new_entry(self, plan: Plan, is_eager: bool) -> Entry:
+        if plan.is_pipeline:
+            return self.new_pipeline(plan)
+        is_quiet = not self._group.is_leader
+        return ModelEntry(plan, self.loader, is_quiet=is_quiet, is_lazy=not is_eager)
+
+    def new_pipeline(self, plan: Plan) -> PipelineEntry:
+        return PipelineEntry(plan, self.loader, self._step, is_quiet=not self._group.is_leader)
+
+    def _follow(
+        self, plans: dict[str, Plan], stale: set[str], prepared: LoadedModel | None
+    ) -> None:
+        self.pipelines = [e for e in self.entries.values() if isinstance(e, PipelineEntry)]
+        pinned = defaultdict[str, set[str]](set)
+        for pipeline in self.pipelines:
+            pipeline.follow(plans[pipeline.plan.id], again=pipeline.plan.id in stale)
+            for step in pipeline.steps:
+                pinned[step.model].update(filter(None, [step.pinned]))
+        for id, plan in plans.items():
+            if isinstance(entry := self.entries[id], ModelEntry):
+                fits = prepared and plan.target == (plan.default, prepared.spec, None)
+                entry.others.pinned = pinned[id]
+                entry.follow(plan, again=id in stale, prepared=prepared if fits else None)
+        for pipeline in self.pipelines:
+            pipeline.follow_steps()
+
+    async def pipelines_settled(self, id: str) -> None:
+        """Return when the pipelines that are this id, or run it, have followed its change."""
+        if isinstance(entry := self.entries.get(id), PipelineEntry):
+            entry.follow(entry.plan, again=entry.failure is not None)
+            await entry.settled()
+        waiting, seen = [id], {id}
+        while waiting:
+            step = waiting.pop()
+            for pipeline in self.pipelines:
+                if pipeline.plan.id not in seen and any(s.model == step for s in pipeline.steps):
+                    await pipeline.settled()
+                    seen.add(pipeline.plan.id)
+                    waiting.append(pipeline.plan.id)
 
     async def _to_load_at_once(self, plans: list[Plan]) -> set[str]:
         if self.settings.load == "on-demand" or not plans:
@@ -208,11 +276,12 @@ class ModelManager:
         if entry := self.entries.get(id):
             entry.follow(entry.plan, again=entry.failure is not None)
             await entry.settled()
+        await self.pipelines_settled(id)
 
     def _read_plans(
         self,
         patient: bool,
-        loads: dict[str, LoadFailure | LoadedModel | None],
+        loads: dict[str, LoadFailure | LoadedModel | LoadedPipeline | None],
         last: dict[str, Plan],
     ) -> tuple[dict[str, Plan], set[str]]:
         """Blocks. Also gives the ids whose last load should be repeated."""
@@ -284,13 +353,15 @@ class ModelManager:
         """Drop idle versions, and say whether anything waits for the next scan."""
         is_waiting = bool(self.state_problem or self._source.problem)
         for entry in self.entries.values():
-            if entry.others or entry.plan.on_trial:
+            if isinstance(entry, PipelineEntry):
+                entry.follow_steps()
+            elif entry.others or entry.plan.on_trial:
                 entry.others.follow(entry.plan)
             if entry.plan.is_downloading or (entry.failure and entry.failure.is_due):
                 is_waiting = True
         return is_waiting
 
-    def _watch(self, timer: ScanTimer, entries: list[ModelEntry]) -> None:
+    def _watch(self, timer: ScanTimer, entries: list[Entry]) -> None:
         loads = filter(None, (entry.last_load for entry in entries))
         read = (path for load in loads for path in load.watched)
         timer.watch({*self._source.folders(), *(path.parent for path in read)})
@@ -306,3 +377,10 @@ class ModelManager:
                 if await asyncio.to_thread(self.loader.preparer.cache.sweep, versions):
                     self.loader.needs_sweep = True
                 pause = max(_SWEEP_SECONDS, (time.monotonic() - started) / _SWEEP_SHARE)
+
+
+def _is_pipeline(id: str) -> InvalidState:
+    return InvalidState(
+        f"{id!r} is a pipeline, and has no model file of its own",
+        hint="edit its settings, or use the model of one of its steps",
+    )

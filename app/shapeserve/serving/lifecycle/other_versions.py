@@ -42,6 +42,13 @@ class _Version:
             return self.served.loaded.is_stale()
         return self.failure is not None and self.failure.is_stale()
 
+    def has_changed(self, plan: Plan, number: int) -> bool:
+        if self.wanted != (plan.versions[number], plan.error):
+            return True
+        return bool(
+            self.served and not self.served.loaded.is_outdated and self.served.loaded.is_stale()
+        )
+
     def is_idle(self) -> bool:
         if self.is_in_use:
             self.slot.last_used[0] = time.monotonic()
@@ -69,6 +76,7 @@ class OtherVersions:
     def __init__(self, loader: Loader) -> None:
         self._loader = loader
         self._versions: dict[int, _Version] = {}
+        self.pinned: set[str] = set()  # by a pipeline's steps, so they are never idle
 
     def __bool__(self) -> bool:
         return bool(self._versions)
@@ -91,6 +99,9 @@ class OtherVersions:
 
     def loaded(self, number: int) -> ServedModel | None:
         return version.served if (version := self._versions.get(number)) else None
+
+    def holds(self, served: object) -> bool:
+        return any(version.served is served for version in self._versions.values())
 
     def shadow(self, plan: Plan) -> ServedModel | None:
         """The plan's shadow, with queues of its own for the copies."""
@@ -115,7 +126,11 @@ class OtherVersions:
         for number, version in list(self._versions.items()):
             version.is_on_trial = plan is not None and number in plan.on_trial
             is_gone = plan is None or plan.unloaded or number not in plan.versions
-            if is_gone or (not version.is_on_trial and version.is_idle()):
+            if str(number) in self.pinned and plan and not is_gone:
+                is_gone = version.has_changed(plan, number)
+            elif not (is_gone or version.is_on_trial):
+                is_gone = version.is_idle()
+            if is_gone:
                 self._drop(number)
         if plan is not None:
             for number in plan.on_trial:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from shapeserve.serving.lifecycle.entry import ModelEntry
+from shapeserve.serving.lifecycle.base_entry import BaseEntry
 from shapeserve.serving.lifecycle.served_model import LoadedModel
 from shapeserve.serving.state.schema import Record, Traffic
 
@@ -41,7 +41,7 @@ class PendingChange:
     def end_split(self) -> None:
         self.update(traffic=self.record.traffic.model_copy(update={"split": {}}))
 
-    def serve_again(self, entry: ModelEntry) -> None:
+    def serve_again(self, entry: BaseEntry) -> None:
         self.must_load, self.makes_resident = entry.failure is not None, True
         if not (self.record.unloaded or self.must_load):
             self.update(withdrawn=[])  # a rollback outlasts an unload, and a retry

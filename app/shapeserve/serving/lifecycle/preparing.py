@@ -16,7 +16,13 @@ import numpy as np
 from shapeserve.engine import Engine
 from shapeserve.engine.messages import is_out_of_memory
 from shapeserve.engine.saved import GRAPH_FILE, SavedGraph
-from shapeserve.errors import InferenceFailed, InvalidModel, NotReady, ShapeserveError
+from shapeserve.errors import (
+    InferenceFailed,
+    InvalidModel,
+    InvalidSettings,
+    NotReady,
+    ShapeserveError,
+)
 from shapeserve.files import cannot_read, stamp
 from shapeserve.formats.encrypted import WrongKey, decrypt, encrypt
 from shapeserve.formats.onnx_file import Cipher
@@ -29,11 +35,12 @@ from shapeserve.serving.cache.model_cache import ModelCache
 from shapeserve.serving.cache.prepared_copy import ANALYSIS_FILE, TEXT_GRAPH, PreparedCopy
 from shapeserve.serving.config.settings import Settings
 from shapeserve.serving.hooks import load_hooks
-from shapeserve.serving.lifecycle.building import build, context_of, open_program
+from shapeserve.serving.lifecycle.building import build, context_of, open_program, read_hooks
 from shapeserve.serving.lifecycle.load_spec import LoadSpec
 from shapeserve.serving.lifecycle.residency import Size
 from shapeserve.serving.lifecycle.served_model import (
     LoadedModel,
+    LoadedPipeline,
     LoadFailure,
     Summary,
     Trial,
@@ -62,10 +69,26 @@ class Preparer:
     def try_out(self, id: str, spec: LoadSpec) -> Trial:
         """Do all that might crash or hang, and leave a prepared copy."""
 
+        if spec.is_pipeline:
+            return Trial(self.load_pipeline(spec).watched, None)
+
         def attempt(watched: WatchedFiles) -> Trial:
             loaded = self._open_found(id, spec, None, watched)
             loaded = loaded or self._prepare(id, spec, None, watched)
             return Trial(watched, loaded.copy.folder if loaded.copy else None)
+
+        return _attempt(spec, attempt)
+
+    def load_pipeline(self, spec: LoadSpec) -> LoadedPipeline:
+        def attempt(watched: WatchedFiles) -> LoadedPipeline:
+            own = spec.settings
+            hooks = load_hooks(read_hooks(own, watched), Path(own.hooks)) if own.hooks else None
+            if not (own.steps or (hooks and hooks.handle)):
+                raise InvalidSettings(
+                    "it has no model file, no [[steps]] and no `handle` hook",
+                    hint="`handle` is a hook only in a file with no `preprocess` or `postprocess`",
+                )
+            return LoadedPipeline(spec, watched, hooks)
 
         return _attempt(spec, attempt)
 

@@ -1,6 +1,7 @@
 """The results of a load: a model that is ready to serve, or a failure."""
 
 import time
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -19,15 +20,18 @@ from shapeserve.serving.hooks import Hooks
 from shapeserve.serving.lifecycle.load_spec import LoadSpec
 from shapeserve.serving.lifecycle.residency import Size, Slot
 from shapeserve.serving.lifecycle.served_text import ServedText
+from shapeserve.serving.metrics.meter import Meter
 from shapeserve.serving.scheduling.scheduler import Scheduler
-from shapeserve.serving.servable import Lease, Servable
+from shapeserve.serving.sequences.state import Stateful, StateLayout
+from shapeserve.serving.servable import Cancel, Lease, Servable
 from shapeserve.tasks.images.description import ImageDescription
 from shapeserve.tasks.images.files import NEEDS_DESCRIPTION
 from shapeserve.tasks.tables.layout import Layout
 from shapeserve.tasks.text.description import Description
 from shapeserve.tasks.text.model import TextModel
 from shapeserve.tasks.text.options import Task
-from shapeserve.tensors.signature import Signature
+from shapeserve.tensors.signature import Signature, TensorSpec
+from shapeserve.tensors.spec import InputSpec
 
 _QUIET_NS = 500_000_000
 _RETRY_SECONDS = 1.0
@@ -101,6 +105,23 @@ class Summary:
     image: ImageDescription | None
     why_no_image: str | None  # if something describes its photos
     int8: Measured | None
+    state: StateLayout | None
+
+    @property
+    def is_stateful(self) -> bool:
+        return self.state is not None
+
+
+@dataclass(frozen=True)
+class LoadedPipeline:
+    """What a pipeline has of its own. It may have no steps, and only a `handle` hook."""
+
+    spec: LoadSpec
+    watched: WatchedFiles
+    hooks: Hooks | None
+
+    def is_stale(self) -> bool:
+        return self.watched.have_changed()
 
 
 @dataclass(frozen=True)
@@ -111,6 +132,7 @@ class LoadedModel:
     summary: Summary
     batching: Verdict
     sample: Sample
+    example: Sample  # the same, or only the inputs with which a caller starts a sequence
     padding: PaddingProbe | None
     hooks_source: bytes
     hooks: Hooks | None
@@ -142,14 +164,28 @@ class ServedModel:
         loaded: LoadedModel,
         scheduler: Scheduler,
         slot: Slot,
+        meter: Meter,
         text: ServedText | None,
     ) -> None:
         self.id, self.version, self.loaded, self._text = id, version, loaded, text
-        self.signature, self.settings = loaded.program.signature, loaded.spec.settings
-        self.hooks = loaded.hooks
+        self.signature, self.settings = loaded.summary.signature, loaded.spec.settings
+        self.hooks, self.meter, self.summary = loaded.hooks, meter, loaded.summary
         self.labels = self.signature.labels(loaded.summary.labels)
+        self.batch_axes = loaded.batching.axes  # those that are not axis 0
         self.leases, self.last_used = 0, slot.last_used
-        self.check_room, self.submit = scheduler.check_room, scheduler.submit
+        self.check_room, self.is_stateful = scheduler.check_room, self.summary.is_stateful
+        self.submit: Callable[..., Cancel] = scheduler.submit
+        if self.summary.state is not None:
+            self.submit = Stateful(id, self.summary.state, scheduler.submit).submit
+
+    async def example(self) -> Sample:
+        return self.loaded.example
+
+    def infer_shapes(
+        self, specs: Sequence[InputSpec], values: Mapping[str, object], row_by_row: bool | None
+    ) -> list[TensorSpec]:
+        outputs = self.loaded.program.infer_shapes(specs, values, row_by_row)
+        return [spec for spec in outputs if spec.name in self.signature.outputs]
 
     def text(self, task: Task) -> ServedText:
         if self._text is None and self.loaded.summary.image:
@@ -185,6 +221,8 @@ class ServedModel:
         """It is its own lease, since an object for each request would slow a small model."""
         self.leases += 1
         return self
+
+    renew = acquire
 
     @property
     def servable(self) -> Servable:

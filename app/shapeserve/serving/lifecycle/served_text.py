@@ -15,6 +15,7 @@ from shapeserve.tensors.signature import Signature, TensorSpec
 
 class ServedText:
     hooks: Hooks | None = None
+    is_stateful = False
 
     def __init__(
         self,

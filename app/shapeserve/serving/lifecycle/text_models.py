@@ -15,7 +15,8 @@ async def choose_text_model(manager: ModelManager, name: str | None, task: Task)
         return name
     if name is not None:
         return _by_hub_name(manager, name) or name
-    described = [e for e in entries.values() if e.plan.versions[e.plan.default].text_files]
+    models = (entry for entry in entries.values() if isinstance(entry, ModelEntry))
+    described = [e for e in models if e.plan.versions[e.plan.default].text_files]
     described = [entry for entry in described if not entry.plan.unloaded]
     for entry in described:
         if entry.summary is None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from shapeserve.errors import InvalidRequest, TooLarge, quote
 from shapeserve.files import inner_path
 from shapeserve.serving.lifecycle.admin import Admin
+from shapeserve.serving.pipelines.entry import PipelineEntry
 from shapeserve.serving.sources.triton.config import CONFIG_FILE
 from shapeserve.serving.sources.triton.reading import as_json, read_json
 from shapeserve.serving.state.schema import Imported
@@ -26,6 +27,7 @@ async def triton_load(
     """
     manager = admin.manager
     if config is None and not files:
+        await _load_steps(admin, id, {id})
         async with admin.changing(id, "load") as change:
             found, imported = manager.entry(id).plan.found, change.record.imported
             # Its files stay if nothing else would be left, or if uploads would go with them.
@@ -54,6 +56,16 @@ async def triton_load(
             imported = Imported(config=text, base=base, files=stored or earlier)
             change.update(imported=imported, unloaded=False)
             change.must_load = True
+
+
+async def _load_steps(admin: Admin, id: str, seen: set[str]) -> None:
+    """As in Triton, loading an ensemble loads the models that it runs."""
+    entries = admin.manager.entries
+    for step in entry.steps if isinstance(entry := entries.get(id), PipelineEntry) else ():
+        if step.model not in seen and step.model in entries and not entries[step.model].is_serving:
+            seen.add(step.model)
+            await _load_steps(admin, step.model, seen)
+            await admin.load(step.model)
 
 
 def _check(

@@ -11,11 +11,16 @@ async def set_traffic(
     admin: Admin, id: str, split: Mapping[str, float], shadow: str | None, *, force: bool
 ) -> None:
     async with admin.changing(id, "traffic") as change:
-        entry, before = admin.manager.entry(id), change.record.traffic
+        entry, before = admin.manager.model_entry(id), change.record.traffic
         shares = {entry.number(version): share for version, share in split.items()}
         number = None if shadow is None else entry.number(shadow)
         if number is not None and (shares.get(number) if shares else number == entry.plan.default):
             raise InvalidRequest(f"version {number} answers callers, so it cannot be the shadow")
+        if number is not None and entry.is_stateful:
+            raise InvalidRequest(
+                f"model {id!r} keeps state, which a shadow's copies would lack",
+                hint="give the version a share of the new sequences, with a split",
+            )
         await admin.default(id)
         for each in filter(None, (*shares, number)):
             # One that answers nobody, or that answers some already, has only to load.
@@ -37,7 +42,7 @@ async def end_traffic(admin: Admin, id: str) -> None:
 async def promote(admin: Admin, id: str, version: str, *, force: bool) -> None:
     """Newer versions become staged, so promoting an older one goes back and deletes nothing."""
     async with admin.changing(id, f"promotion of version {version}") as change:
-        entry = admin.manager.entry(id)
+        entry = admin.manager.model_entry(id)
         number, served = entry.number(version), await entry.version(version)
         if not force and number != entry.plan.default:
             await admin.require_compatible(id, served.loaded)

@@ -7,10 +7,17 @@ from itertools import combinations, islice, zip_longest
 
 import numpy as np
 
-from shapeserve.errors import BreakingChange, InferenceFailed, ShapeserveError, listing, quote
+from shapeserve.errors import (
+    BreakingChange,
+    InvalidSettings,
+    ShapeserveError,
+    listing,
+    quote,
+)
 from shapeserve.graph.inputs.values import id_counts
 from shapeserve.runtime.samples import Sample, candidates, time_limit
-from shapeserve.serving.lifecycle.served_model import LoadedModel, Summary
+from shapeserve.serving.lifecycle.manager import ModelManager
+from shapeserve.serving.lifecycle.served_model import LoadedModel, ServedModel, Summary
 from shapeserve.tensors.dtypes import DType, widen
 from shapeserve.tensors.shapes import Dim, Shape
 from shapeserve.tensors.signature import Signature, Tensors, TensorSpec
@@ -23,18 +30,40 @@ _MOST_LISTED = 20
 
 def require_compatible(old: LoadedModel, new: LoadedModel) -> None:
     """Blocks, since it runs both."""
-    found = [
-        *_inputs(old.program.signature, new.program.signature),
-        *_outputs(old.program.signature, new.program.signature),
-    ] or [*_values(old, new), *islice(_runs(old, new), 1)]
+    was, now = old.summary.signature, new.summary.signature
+    found = [*_inputs(was, now), *_outputs(was, now)]
+    found = found or [*_values(old, new), *islice(_runs(old, new), 1)]
     found += [*_names(old, new), *_text(old.summary, new.summary)]
     found += [*_photos(old.summary, new.summary), *_hooks(old, new)]
+    _refuse("that version would break callers of the one that serves", found)
+
+
+async def require_pipelines_fit(
+    manager: ModelManager, old: ServedModel, new: Summary, *, is_next: bool
+) -> None:
+    """`new` is of the next version, or else of `old` once it is resized."""
+    found = []
+    for entry in [entry for entry in manager.pipelines if entry.uses(old.id)]:
+        try:
+            pipeline = await entry.version(None)
+        except ShapeserveError:
+            continue  # it is broken already
+        try:
+            was, now = (
+                pipeline.signature,
+                pipeline.summary_with(old, new, is_next=is_next).signature,
+            )
+            differences = [*_inputs(was, now), *_outputs(was, now)] if is_next else []
+        except InvalidSettings as error:
+            differences = [str(error)]
+        found += [f"in pipeline {pipeline.id!r}, {difference}" for difference in differences]
+    _refuse("that would break a pipeline", found)
+
+
+def _refuse(what: str, found: list[str]) -> None:
     if found := [*dict.fromkeys(found)][:_MOST_LISTED]:
-        raise BreakingChange(
-            f"that version would break callers of the one that serves: {'; '.join(found)}",
-            hint="if they are ready for it, add force=true",
-            differences=found,
-        )
+        hint = "if the callers are ready for it, add force=true"
+        raise BreakingChange(f"{what}: {'; '.join(found)}", hint=hint, differences=found)
 
 
 def _inputs(old: Signature, new: Signature) -> Iterator[str]:
@@ -100,28 +129,32 @@ def _values(old: LoadedModel, new: LoadedModel) -> Iterator[str]:
 
 def _runs(old: LoadedModel, new: LoadedModel) -> Iterator[str]:
     """An export may call a size free, and work only at the one that it was traced with."""
-    signature = old.program.signature
-    others = candidates(old.program.origin.tracer, signature.main_inputs, _ROWS, uneven=True)
-    samples: list[Sample] = [old.sample, *islice(others, _OTHER_SAMPLES)]
-    long = next(candidates(old.program.origin.tracer, signature.main_inputs, sizes=[_LONG]))
+    signature, whole = old.summary.signature, old.program.signature.main_inputs
+    others = candidates(old.program.origin.tracer, whole, _ROWS, uneven=True)
+    samples: list[Sample] = [old.example, *islice(others, _OTHER_SAMPLES)]
+    long = next(candidates(old.program.origin.tracer, whole, sizes=[_LONG]))
     if long.elements <= _LONG_ELEMENTS:
         samples.append(long)
     names = [*signature.outputs]
     with time_limit(_SECONDS) as control:
         for sample in samples:
-            with suppress(InferenceFailed):  # of the old one, which then says nothing of the new
-                before = old.program.execute(feeds := sample.small_feeds(), names, control)
+            with suppress(ShapeserveError):  # of the old one, which then says nothing of the new
+                feeds = {n: v for n, v in sample.small_feeds().items() if n in signature.inputs}
+                before = old.program.execute(_with_state(old, feeds), names, control)
                 shapes = {name: list(shape) for name, shape in sample.shapes.items()}
                 try:
-                    after = new.program.execute(
-                        new.program.signature.convert(feeds), names, control
-                    )
+                    converted = _with_state(new, new.summary.signature.convert(feeds))
+                    after = new.program.execute(converted, names, control)
                 except ShapeserveError as error:
                     if control.stopped:
                         return
                     yield f"it fails on inputs of the shapes {quote(shapes)}: {error}"
                 else:
                     yield from _results(signature, before, after)
+
+
+def _with_state(model: LoadedModel, feeds: Tensors) -> Tensors:
+    return model.summary.state.first_feeds(feeds) if model.summary.state else feeds
 
 
 def _results(signature: Signature, before: Tensors, after: Tensors) -> Iterator[str]:
@@ -192,7 +225,7 @@ def _photos(old: Summary, new: Summary) -> Iterator[str]:
 
 def _hooks(old: LoadedModel, new: LoadedModel) -> Iterator[str]:
     """They are callers like any other, but cannot ask for only the outputs that they know."""
-    added = [n for n in new.program.signature.outputs if n not in old.program.signature.outputs]
+    added = [n for n in new.summary.signature.outputs if n not in old.summary.signature.outputs]
     if added and old.hooks and old.hooks.postprocess:
         yield f"its postprocess hook would also get the outputs {listing(added)}"
 

@@ -35,6 +35,8 @@ async def upload(
     """A model file, or an archive of its folder. Gives its version."""
     admin.check_id(id)
     manager, archive = admin.manager, None
+    if id in manager.entries:
+        manager.model_entry(id)
     with ExitStack() as held:
         file = held.enter_context(manager.store.new_file())
         await write_chunks(chunks, file)
@@ -66,7 +68,7 @@ async def update_weights(
 
     A training job gives a check, which is called under the lock and may refuse.
     """
-    admin.manager.entry(id)
+    admin.manager.model_entry(id)
     with admin.manager.store.new_file() as file:
         async with admin.changing(id, "weight update") as change:
             served, name = await admin.default(id), Path(file.name).name
@@ -106,6 +108,9 @@ def _add(
     else:
         change.end_split()
     in_use, most = {number, *change.record.traffic.versions}, manager.settings.keep_versions
+    if plan:
+        pinned = manager.model_entry(id).others.pinned
+        in_use.update(each for each in plan.versions if str(each) in pinned)
     if plan and (terms.stage or most > 1):  # it serves on, or a rollback goes to it
         in_use.add(plan.default)
     if plan and terms.stage and most > 1:  # so that candidates never cost the way back

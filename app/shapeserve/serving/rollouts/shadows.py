@@ -14,11 +14,12 @@ from typing import NamedTuple
 
 from shapeserve.errors import DeadlineExceeded, Overloaded, ShapeserveError
 from shapeserve.host import TimeShare
+from shapeserve.serving.lifecycle.entry import ModelEntry
 from shapeserve.serving.lifecycle.manager import ModelManager
 from shapeserve.serving.lifecycle.served_model import ServedModel
 from shapeserve.serving.rollouts.reports import Report, ReportFile
 from shapeserve.serving.scheduling.contention import Contention
-from shapeserve.serving.servable import Outcome, Servable
+from shapeserve.serving.servable import Outcome, OwnRequest, Servable
 from shapeserve.tensors.difference import add_up, compare_labels, compare_outputs
 from shapeserve.tensors.signature import Tensors
 from shapeserve.tensors.sizes import size_of
@@ -52,17 +53,12 @@ class Answered(NamedTuple):
 
 @dataclass
 class _Copy:
-    """It is also its own `RequestInfo`."""
-
     model: str
     report: str
     answered: Answered
     seconds: float  # that the real run took, with its wait
     size: int
     attempts: int = 0
-    id: bytes = b"shadow"
-    priority: int = 0
-    stated_deadline: float | None = None
 
 
 class Shadows:
@@ -130,13 +126,17 @@ class Shadows:
         """None if it gave way to a real run, and should be tried again."""
         entry, answered = self._manager.entries.get(waiting.model), waiting.answered
         is_wanted = entry and entry.plan.traffic.report == waiting.report
-        if not (entry and is_wanted and (shadow := entry.others.shadow(entry.plan))):
+        if not (
+            isinstance(entry, ModelEntry)
+            and is_wanted
+            and (shadow := entry.others.shadow(entry.plan))
+        ):
             return Report(skipped=1)
         try:
             if not (found := await asyncio.to_thread(answered.retarget, shadow, answered.feeds)):
                 return Report(skipped=1)
             started, waiting.attempts = perf_counter(), waiting.attempts + 1
-            if (results := await self._run(waiting, *found)) is None:
+            if (results := await self._run(*found, [*answered.results])) is None:
                 return Report(skipped=1) if waiting.attempts == _ATTEMPTS else None
             seconds = perf_counter() - started
             outputs = await asyncio.to_thread(compare_outputs, answered.results, results)
@@ -151,7 +151,7 @@ class Shadows:
             compared=1, serving_seconds=waiting.seconds, shadow_seconds=seconds, outputs=outputs
         )
 
-    async def _run(self, waiting: _Copy, servable: Servable, feeds: Tensors) -> Tensors | None:
+    async def _run(self, servable: Servable, feeds: Tensors, names: list[str]) -> Tensors | None:
         loop, outcomes, ended = asyncio.get_running_loop(), list[Outcome](), asyncio.Event()
 
         def deliver(outcome: Outcome) -> None:
@@ -162,11 +162,11 @@ class Shadows:
             cancel()
             loop.call_soon_threadsafe(ended.set)
 
-        outputs = servable.signature.select_outputs([*waiting.answered.results])
+        outputs = servable.signature.select_outputs(names)
         servable.signature.check(feeds)
         if not self._contention.idle_seconds():
             return None
-        cancel = servable.submit(waiting, feeds, outputs, deliver)
+        cancel = servable.submit(OwnRequest(b"shadow"), feeds, outputs, deliver)
         self._contention.on_run = give_way
         try:
             async with asyncio.timeout(self._manager.settings.timeout_seconds):

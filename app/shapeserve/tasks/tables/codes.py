@@ -17,6 +17,7 @@ class Codes:
         self._codes: dict[Any, int] = {each: code for code, each in enumerate(categories)}
         if not categories or len(self._codes) < len(categories):
             raise InvalidSettings(f"`categories` must list each one of {quote(column)} once")
+        self.categories = tuple(categories)
         texts = frozenset(each for each in categories if isinstance(each, str))
         self._column = Column(STRING if texts else INT64, ColumnUse(categories=texts))
 

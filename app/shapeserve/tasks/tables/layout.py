@@ -46,7 +46,8 @@ class Layout:
         categories: Categories | None = None,
     ) -> None:
         """`given` is `columns` of ID.toml. Raises `InvalidSettings` if a setting does not fit."""
-        self._uses = facts.uses
+        self._uses = dict(facts.uses)
+        self._conflict: str | None = None
         self.inputs = [spec for spec in signature.main_inputs if not spec.optional]
         self._optional = [p for p in signature.inputs.values() if p.optional and _has_rows(p)]
         self.name_them = NAME_THEM
@@ -73,6 +74,7 @@ class Layout:
             for at, name in enumerate(self._names_of(spec) if categories or self._uses else ())
         }
         self.codes: dict[Place, Codes] = {}
+        self._settled = categories.keys()
         for name, listed in categories.items():
             if name not in places:
                 hint = suggest(name, places, "columns")
@@ -85,6 +87,33 @@ class Layout:
             if self._uses.get(place, _PLAIN).takes_codes and name not in categories
         ]
 
+    def read_as(self, input: str, takers: Sequence[tuple["Layout", str]]) -> None:
+        """For a pipeline. `takers` are the models that take this input, with their names for it."""
+        readings = [layout._reading(name) for layout, name in takers]
+        names = {layout.declared[name] for layout, name in takers if name in layout.declared}
+        uses, _, unsettled = readings[0]
+        codes = {
+            at: each for (name, at), each in takers[0][0].codes.items() if name == takers[0][1]
+        }
+        if len(names) > 1 or any(other != readings[0] for other in readings):
+            self._conflict = f"its steps read the columns of {input!r} in different ways"
+        self._conflict = next((t._conflict for t, _ in takers if t._conflict), self._conflict)
+        self._uses |= {(input, at): use for at, use in uses.items()}
+        self.codes = {(input, at): each for at, each in codes.items()} | self.codes
+        if spec := next((spec for spec in self.inputs if spec.name == input), None):
+            named = enumerate(self._names_of(spec) if unsettled else ())
+            self.unsettled += [n for at, n in named if at in unsettled and n not in self._settled]
+
+    def _reading(self, input: str) -> tuple[dict[int, ColumnUse], dict[int, object], set[int]]:
+        """By position: what the graph does with a column, its codes, and whether it lacks them."""
+        spec = next((spec for spec in self.inputs if spec.name == input), None)
+        names = self._names_of(spec) if spec and self.unsettled else ()
+        return (
+            {at: use for (name, at), use in self._uses.items() if name == input},
+            {at: codes.categories for (name, at), codes in self.codes.items() if name == input},
+            {at for at, name in enumerate(names) if name in self.unsettled},
+        )
+
     def _names_of(self, spec: TensorSpec) -> Sequence[str]:
         """Its columns' names, or else their positions."""
         return self._names.get(spec.name) or [*map(str, range(width_of(spec)))]
@@ -95,6 +124,10 @@ class Layout:
     def sources(self, table: Table) -> list[Source]:
         """Raises if the table lacks a column."""
         self.require_rows()
+        if self._conflict:
+            raise InvalidRequest(
+                f"the pipeline takes no table: {self._conflict}", hint="send tensors"
+            )
         lists = self._columns_of_lists(table)
         if self.unsettled and len(lists) < len(self.inputs):
             raise InvalidRequest(

@@ -109,7 +109,7 @@ def test_output_dims_say_what_the_graph_leaves_open(add):
         ('output { name: "y" label_filename: "no.txt" }', "there is no file 'no.txt'"),
         ("version_policy { specific { versions: 7 } }", "names none of the versions [1]"),
         ('parameters { key: "intra_op_thread_count" value { string_value: "x" } }', "got 'x'"),
-        ("sequence_batching { }", "sequence_batching"),
+        ("sequence_batching { iterative_sequence: true }", "iterative_sequence"),
         ('batch_input { target_name: "n" }', "batch_input"),
         ('input { name: "x" allow_ragged_batch: true }', "allow_ragged_batch"),
         ("model_transaction_policy { decoupled: true }", "decoupled"),
@@ -133,7 +133,11 @@ def test_models_of_other_backends_fail_and_the_rest_serve(serve, tmp_path):
     model_folder(tmp_path / "good", 'name: "other"', {"1/model.onnx": scale(2)})
     server = serve(tmp_path)
 
-    for id, why in {"pipeline": "ensemble_sch", "script": "'python'", "plan": "tensorrt"}.items():
+    for id, why in {
+        "pipeline": "needs an output",
+        "script": "'python'",
+        "plan": "tensorrt",
+    }.items():
         assert why in refusal(server.predict(id, [[1]]), 503, "not_ready")["error"]
     assert "'other' is ignored" in server.info("good")["notices"][0]
     assert output(server.post("/predict", json={"inputs": [[1]]})) == 2
@@ -225,8 +229,8 @@ def test_edits_are_picked_up_and_a_bad_one_leaves_the_model_serving(add, server,
     eventually(lambda: server.info(id)["inputs"][0].get("shape_range") == [[0, 2]])
     assert "resize of version 1 is set aside" in server.info(id)["notices"][0]
 
-    (root / id / "config.pbtxt").write_text("sequence_batching {}")
-    assert "sequence_batching" in eventually(lambda: server.info(id).get("reason"))
+    (root / id / "config.pbtxt").write_text("batch_input {}")
+    assert "batch_input" in eventually(lambda: server.info(id).get("reason"))
     assert server.predict(id, floats(2, 4).tolist()).is_success
 
 

@@ -150,7 +150,7 @@ def test_a_change_that_is_cancelled_as_it_is_written_is_whole(tmp_path):
 
 def test_a_config_alone_overrides_the_folders_until_that_is_edited(tmp_path):
     files = {"1/model.onnx": scale(1), "1/other.onnx": scale(2), "2/model.onnx": scale(3)}
-    model_folder(tmp_path / "m", "sequence_batching {}", files)
+    model_folder(tmp_path / "m", "batch_input {}", files)
 
     load(tmp_path, {"version_policy": {"specific": {"versions": [1]}}})
     assert answer(tmp_path) == 1

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Coroutine
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 from grpc import StatusCode
 
@@ -69,7 +69,9 @@ class RpcRequest(TaskRequest):
         """Do the work and record how it went. Raises `ShapeserveError`."""
         try:
             body, _, self.status = await self.bounded(work)
-            return body if isinstance(body, bytes) else await asyncio.to_thread(_joined, body)
+            if isinstance(body, LongBody):
+                return await asyncio.to_thread(_joined, body)
+            return cast(bytes, body)  # only a hook gives events
         except Exception as error:
             raise self.fail(error) from None
         except asyncio.CancelledError:  # which is how gRPC says that the client has left

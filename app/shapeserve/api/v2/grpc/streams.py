@@ -70,15 +70,20 @@ class Stream:
             except Overloaded as error:  # only the end of the call stops the rest of the message
                 await self._refuse(self._new_request(), error)
             request = self._new_request(body)
+            request.on_envelope = (is_placed := asyncio.Event()).set
             task = asyncio.create_task(self._answer(request, body))
             self._requests[task] = request
             self._answers.put_nowait(task)
+            await is_placed.wait()  # or a short step might overtake a long one of its sequence
 
     async def _answer(self, request: RpcRequest, body: bytes) -> bytes:
         try:
             return await request.answer(self._services.handler.handle(request, _ROUTE))
         except ShapeserveError as error:
             return streamed_failure(body, str(error))
+        finally:
+            if request.on_envelope is not None:
+                request.on_envelope()
 
     async def _write(self) -> None:
         while task := await self._answers.get():

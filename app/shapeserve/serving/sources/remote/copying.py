@@ -108,8 +108,12 @@ def _fetch_settings(files: _Files, name: str) -> None:
 
 def _fetch_triton_config(files: _Files, name: str) -> None:
     path = files.require(name, MAX_SMALL_BYTES)
-    for given in read_file(UserFile(path, stamp(path))).label_files.values():
+    config = read_file(UserFile(path, stamp(path)))
+    for given in config.label_files.values():
         _fetch_labels(files, _beside(name, given))
+    for state in config.sequences.state.values() if config.sequences else ():
+        if state.file:
+            files.require(_beside(name, state.file.as_posix()), MAX_MODEL_BYTES)
 
 
 def _fetch_labels(files: _Files, name: str) -> None:

@@ -3,9 +3,11 @@
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-from shapeserve.errors import InvalidSettings, ShapeMismatch
+from shapeserve.errors import InvalidSettings, ShapeMismatch, listing
 from shapeserve.graph.interface import Reshape, Sizes
 from shapeserve.serving.config.model_settings import DeclaredTensors
+from shapeserve.serving.config.state_settings import Control, DeclaredState
+from shapeserve.serving.config.step_settings import StepSettings
 from shapeserve.serving.sources.triton.interface import TritonInterface
 from shapeserve.tensors.dtypes import STRING, DType
 from shapeserve.tensors.resizing import resize_inputs
@@ -28,6 +30,13 @@ class Tensor:
 
 
 @dataclass(frozen=True)
+class Sequences:
+    state: dict[str, DeclaredState]  # a file's path is within the model's folder
+    controls: tuple[Control, ...]
+    idle_seconds: float | None
+
+
+@dataclass(frozen=True)
 class TritonConfig(DeclaredTensors):
     origin: str  # how messages refer to it
     message: bytes  # the whole ModelConfig, serialised
@@ -45,6 +54,8 @@ class TritonConfig(DeclaredTensors):
     priority_levels: int
     default_priority: int
     ignored: tuple[str, ...]
+    steps: tuple[StepSettings, ...]  # of an ensemble
+    sequences: Sequences | None
 
     @property
     def is_complete(self) -> bool:
@@ -53,10 +64,13 @@ class TritonConfig(DeclaredTensors):
 
     @property
     def interface(self) -> TritonInterface:
+        outputs = [tensor.name for tensor in self.outputs]
+        if outputs and self.sequences:
+            outputs += [state.output for state in self.sequences.state.values()]
         return TritonInterface(
             self.origin,
             tuple(tensor.name for tensor in self.inputs),
-            tuple(tensor.name for tensor in self.outputs),
+            tuple(dict.fromkeys(outputs)),
             tuple(
                 Reshape(tensor.name, tensor.dims, tensor.reshape)
                 for tensor in (*self.inputs, *self.outputs)
@@ -83,7 +97,8 @@ class TritonConfig(DeclaredTensors):
                 shape = own.shape
                 if own.name in listed:
                     shape = _intersect(self, "input", listed[own.name], own)
-                if self.max_batch_size and (own.name in listed or not own.has_default):
+                is_given = not (own.has_default or self._is_hidden(own.name))
+                if self.max_batch_size and (own.name in listed or is_given):
                     shape = _limit_batch(own.name, shape, self.max_batch_size)
                 if own.kind == "tensor" and shape != own.shape:
                     specs.append(InputSpec(shape, name=own.name))
@@ -94,6 +109,24 @@ class TritonConfig(DeclaredTensors):
             )
         except ShapeMismatch as error:
             raise InvalidSettings(f"{self.origin}: {error}") from error
+
+    def _is_hidden(self, input: str) -> bool:
+        if self.sequences is None:
+            return False
+        return input in self.sequences.state or any(
+            c.input == input for c in self.sequences.controls
+        )
+
+    def narrow_pipeline(self, derived: Signature) -> Signature:
+        listed = [tensor.name for tensor in self.inputs]
+        if unknown := [name for name in listed if name not in derived.inputs]:
+            raise InvalidSettings(f"{self.origin}: no step takes the input {listing(unknown)}")
+        if unlisted := [name for name in derived.inputs if name not in listed]:
+            raise InvalidSettings(
+                f"{self.origin}: no step makes {listing(unlisted)}, and it is not an input"
+            )
+        ordered = Signature([derived.inputs[name] for name in listed], derived.outputs.values())
+        return self.narrow_outputs(self.narrow_inputs(ordered))
 
     def narrow_outputs(self, signature: Signature) -> Signature:
         outputs = dict(signature.outputs)

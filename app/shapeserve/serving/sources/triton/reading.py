@@ -13,6 +13,7 @@ from shapeserve.graph.interface import Reshape
 from shapeserve.protos import Message
 from shapeserve.serving.sources.source import UserFile
 from shapeserve.serving.sources.triton.config import MODEL_FILE, Tensor, TritonConfig
+from shapeserve.serving.sources.triton.scheduling import read_sequences, read_steps
 from shapeserve.serving.sources.triton.schema import SCHEMA, TritonConfigMessage
 from shapeserve.serving.sources.triton.support import THREADS_PARAMETER, ignored, refusals
 from shapeserve.tensors.convert import MAX_RANK
@@ -104,6 +105,8 @@ def _interpret(config: Message, origin: str) -> TritonConfig:
             priority_levels=config.dynamic_batching.priority_levels,
             default_priority=config.dynamic_batching.default_priority_level,
             ignored=tuple(ignored(config)),
+            steps=read_steps(config),
+            sequences=read_sequences(config),
         )
     except ValueError as error:
         raise InvalidSettings(f"{origin}: {error}") from error

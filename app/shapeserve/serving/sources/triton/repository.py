@@ -6,7 +6,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
 from shapeserve.errors import InvalidSettings, quote
+from shapeserve.files import list_folder
 from shapeserve.serving.config.model_settings import ModelSettings
+from shapeserve.serving.config.state_settings import DeclaredState
 from shapeserve.serving.sources.filesystem import is_version, versions_in
 from shapeserve.serving.sources.source import ModelFiles, UserFile
 from shapeserve.serving.sources.triton.config import MODEL_FILE, TritonConfig
@@ -41,13 +43,13 @@ class Repository:
         """The configuration as settings. `own`, from ID.toml, wins where both say something."""
         config = self._config
         with self._naming_the_config():
-            if not self.versions and not self._record.uploads:
+            if not (self.versions or self._record.uploads or config.steps):
                 raise InvalidSettings(_why_none(config, self._present))
             label_files = {o: self._label_file(name) for o, name in config.label_files.items()}
         # Triton completes a partial configuration from the graph, and may then decide to batch.
         has_batch_axis = True if config.max_batch_size else False if config.is_complete else None
         forbids_batching = has_batch_axis is False and own.batching is None
-        translated = {
+        translated: dict[str, object] = {
             "threads": own.threads or config.threads,
             "device": own.device or ("cpu" if config.kinds == {"KIND_CPU"} else None),
             "max_batch_size": own.max_batch_size or config.max_batch_size or None,
@@ -61,10 +63,37 @@ class Repository:
             # Its clients expect a version that the policy names to answer without a load.
             "keeps_versions_loaded": config.versions != 1,
         }
+        if config.steps:
+            outputs = [tensor.name for tensor in config.outputs]
+            translated |= {"steps": [*config.steps], "outputs": outputs}
+        if sequences := config.sequences:
+            with self._naming_the_config():
+                state = {name: self._located(each) for name, each in sequences.state.items()}
+            translated |= {
+                "state": state | own.state,
+                "controls": sequences.controls,
+                "sequence_idle_seconds": own.sequence_idle_seconds or sequences.idle_seconds,
+            }
         if forbids_batching:
             why = f"max_batch_size is 0 in {config.origin}"
             translated |= {"batching": False, "why_unbatched": why}
         return own.model_copy(update=translated)
+
+    @property
+    def ensemble_version(self) -> int:
+        """An ensemble's numbered folders are empty."""
+        names = [e.name for e in list_folder(self._found.folder)] if self._found.folder else []
+        numbers = [int(name) for name in names if is_version(name)]
+        return max(self._config.choose_versions(numbers), default=1)
+
+    def _located(self, state: DeclaredState) -> DeclaredState:
+        if state.file is None:
+            return state
+        name, folder = state.file.as_posix(), self._found.folder
+        path = self._files.get(name) if self._files or folder is None else folder / name
+        if path is None:
+            raise InvalidSettings(f"data_file {quote(name)} is not among the model's files")
+        return state.model_copy(update={"file": path})
 
     def notices(self, id: str, device: str) -> list[str]:
         config, uploads, notices = self._config, self._record.uploads, []

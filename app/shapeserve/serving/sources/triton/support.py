@@ -9,14 +9,14 @@ THREADS_PARAMETER = "intra_op_thread_count"
 
 _ONNX_RUNTIME = {
     "backend": ("onnxruntime",),
-    "platform": ("onnxruntime_onnx", "onnx_onnxv1"),
+    "platform": ("onnxruntime_onnx", "onnx_onnxv1", "ensemble"),
     "runtime": ("libtriton_onnxruntime.so",),
 }
 _RAGGED = "ragged batches are not supported"
 _TENSORRT = "only TensorRT has such tensors"
 _REFUSED = {
-    "ensemble_scheduling": "ensembles are not supported",
-    "sequence_batching": "no state is kept between requests",
+    "ensemble_scheduling.step.model_namespace": "there are no namespaces",
+    "sequence_batching.iterative_sequence": "each request runs once",
     "batch_input": _RAGGED,
     "batch_output": _RAGGED,
     "input.allow_ragged_batch": _RAGGED,
@@ -28,6 +28,7 @@ _REFUSED = {
     "model_transaction_policy.decoupled": "each request gets exactly one reply",
     "model_repository_agents.agents": "repository agents are not run",
 }
+_NOT_IN_ENSEMBLES = ("input.reshape", "output.reshape")
 _IGNORED = """optimization model_warmup response_cache.enable cc_model_filenames metric_tags
     model_metrics dynamic_batching.preferred_batch_size
     dynamic_batching.max_queue_delay_microseconds dynamic_batching.preserve_ordering
@@ -35,7 +36,8 @@ _IGNORED = """optimization model_warmup response_cache.enable cc_model_filenames
     dynamic_batching.default_queue_policy.default_timeout_microseconds
     dynamic_batching.default_queue_policy.allow_timeout_override input.optional
     instance_group.gpus instance_group.rate_limiter instance_group.secondary_devices
-    instance_group.profile instance_group.passive instance_group.host_policy"""
+    instance_group.profile instance_group.passive instance_group.host_policy
+    ensemble_scheduling.max_inflight_requests sequence_batching.direct sequence_batching.oldest"""
 
 
 def refusals(config: Message) -> list[str]:
@@ -46,6 +48,8 @@ def refusals(config: Message) -> list[str]:
         for field, known in _ONNX_RUNTIME.items()
         if (value := getattr(config, field)) and value not in known
     ]
+    if "ensemble_scheduling" in paths:
+        foreign += [f"{path} in an ensemble" for path in _NOT_IN_ENSEMBLES if path in paths]
     return [*(f"{path} ({why})" for path, why in _REFUSED.items() if path in paths), *foreign]
 
 

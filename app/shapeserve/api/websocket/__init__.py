@@ -1,0 +1,1 @@
+"""`/models/{id}/stream`: each message is a predict body, and the connection is the sequence."""

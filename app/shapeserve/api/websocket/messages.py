@@ -1,0 +1,120 @@
+"""Read one message of a stream: a predict body, or the raw samples of one input."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from shapeserve.api.core.handler import Call
+from shapeserve.api.core.replies import Reply
+from shapeserve.api.core.request_context import RequestContext
+from shapeserve.api.native.predict import NativeCall, npz_reply, outputs_reply
+from shapeserve.api.v2.rest import decode_raw
+from shapeserve.api.websocket.handshake import INPUT_PREFIX
+from shapeserve.errors import InvalidRequest, quote
+from shapeserve.serving.servable import Servable
+from shapeserve.tensors.dtypes import parse_dtype
+from shapeserve.tensors.signature import Signature, Tensors, TensorSpec
+from shapeserve.wire import Body
+from shapeserve.wire.json_tensors import decode_value
+from shapeserve.wire.json_text import parse_generally
+from shapeserve.wire.limits import Limits
+from shapeserve.wire.numpy_files import NUMPY_MAGIC, is_plain
+
+_PCM16 = parse_dtype("int16")
+_PCM16_SCALE = 1 / 32768
+
+
+class StreamOptions:
+    """What holds for every message of one connection."""
+
+    def __init__(self, query: dict[str, list[str]], signature: Signature, limits: Limits) -> None:
+        self._signature = signature
+        self.outputs = [*signature.select_outputs(query.get("outputs"))]
+        self.constants: Tensors = {}
+        for key, [text, *_] in query.items():
+            if key.startswith(INPUT_PREFIX):
+                spec = signature.input(key.removeprefix(INPUT_PREFIX))
+                value = (
+                    text if spec.dtype.kind == "string" else parse_generally(text.encode(), limits)
+                )
+                self.constants[spec.name] = array = decode_value(value, spec, limits)
+                spec.check(array)
+        [encoding] = query.get("encoding", [None])
+        if encoding not in (None, "pcm16"):
+            raise InvalidRequest(f"the only encoding is pcm16, got {quote(encoding)}")
+        self.is_pcm16 = encoding is not None
+        self.is_always_raw = self.is_pcm16 or "raw" in query
+        self._raw = signature.input(query["raw"][0]) if "raw" in query else None
+        if self.is_pcm16 and self.raw_input().dtype.kind != "float":
+            raise InvalidRequest(
+                f"pcm16 gives floats from -1 to 1, and the input is {self.raw_input()}"
+            )
+
+    def raw_input(self) -> TensorSpec:
+        if self._raw is None:
+            left = [s for s in self._signature.main_inputs if s.name not in self.constants]
+            if len(left) != 1:
+                raise InvalidRequest(
+                    "raw samples are one input, and the model takes several",
+                    hint="give each of the others in the query, as in ?input.sr=16000",
+                )
+            self._raw = left[0]
+        return self._raw
+
+
+class Message(RequestContext):
+    """What a call needs of a message's request."""
+
+    options: StreamOptions
+    is_text: bool
+
+
+class BodyCall(NativeCall):
+    """A NumPy message is answered with an .npz, if that holds every output as it is."""
+
+    sniffs_gzip = False
+
+    @classmethod
+    def for_body(cls, request: RequestContext, body: Body) -> type[Call]:
+        assert isinstance(request, Message)
+        if request.is_text or (body.startswith(NUMPY_MAGIC) and not request.options.is_always_raw):
+            return cls
+        return RawCall
+
+    def __init__(
+        self, request: RequestContext, body: Body, model: str | None, version: str | None
+    ) -> None:
+        super().__init__(request, body, model, version)
+        assert isinstance(request, Message)
+        self._options, self._is_binary = request.options, not request.is_text
+        self.outputs = self.outputs or request.options.outputs
+
+    def decode(self, servable: Servable) -> Tensors:
+        feeds = super().decode(servable)
+        assert isinstance(feeds, dict)
+        return self._options.constants | feeds
+
+    def encode(self, servable: Servable, results: Tensors) -> Reply:
+        if self._is_binary and all(map(is_plain, results.values())):
+            return npz_reply(results)
+        return super().encode(servable, results)
+
+
+class RawCall(Call):
+    def __init__(
+        self, request: RequestContext, body: Body, model: str | None, version: str | None
+    ) -> None:
+        super().__init__(request, body, model, version)
+        assert isinstance(request, Message)
+        self._body, self._options, self.outputs = body, request.options, request.options.outputs
+
+    def decode(self, servable: Servable) -> Tensors:
+        options, block = self._options, memoryview(self._body)
+        spec = options.raw_input()
+        if not options.is_pcm16:
+            return options.constants | {spec.name: decode_raw(block, spec)}
+        samples = decode_raw(block, replace(spec, dtype=_PCM16)) * np.float32(_PCM16_SCALE)
+        return options.constants | {spec.name: samples.astype(spec.dtype.numpy, copy=False)}
+
+    def encode(self, servable: Servable, results: Tensors) -> Reply:
+        return outputs_reply(servable, results)

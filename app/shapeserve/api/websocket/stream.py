@@ -1,0 +1,211 @@
+"""One WebSocket, from its handshake to its close. Its messages are answered in order."""
+
+import asyncio
+import re
+from contextlib import suppress
+from time import perf_counter
+
+from starlette.types import Message as Event
+from starlette.types import Receive, Scope, Send
+
+from shapeserve.api.auth import Peer
+from shapeserve.api.core.handler import Route
+from shapeserve.api.core.replies import JSON_HEADERS, LongBody, Reply, error_reply
+from shapeserve.api.core.request_context import ClientGone, Target
+from shapeserve.api.core.sequence_options import sequence_options
+from shapeserve.api.core.task_request import TaskRequest
+from shapeserve.api.services import Services
+from shapeserve.api.websocket.handshake import (
+    SUBPROTOCOL,
+    read_options,
+    require_origin,
+    with_offered_key,
+)
+from shapeserve.api.websocket.messages import BodyCall, Message, StreamOptions
+from shapeserve.errors import RequestTimeout
+from shapeserve.serving.pipelines.served_pipeline import takes_no_tensors
+from shapeserve.serving.sequences.sequences import Sequence
+
+PATH = "/models/{id}/stream"
+
+_DENIAL = "websocket.http.response"
+_NORMAL, _POLICY = 1000, 1008
+_DESCRIBE_BODIES = (b"accept", b"content-type", b"content-encoding", b"content-length")
+
+
+class _Request(TaskRequest, Message):
+    def __init__(self, stream: "Stream", body: bytes = b"", *, is_text: bool = True) -> None:
+        super().__init__(stream.services.admission, stream.target, stream.headers, stream.peer)
+        self._stream, self._body, self.is_text, self.route = stream, body, is_text, PATH
+
+    async def read_body(self) -> bytes:
+        body, self._body = self._body, b""
+        self.admission.limits.check_body(len(body))
+        self.hold(len(body))
+        return body
+
+    async def _next_chunk(self) -> tuple[bytes, bool]:
+        return await self.read_body(), False
+
+    async def _client_left(self) -> bool:
+        return await self._stream.has_closed()
+
+
+def is_path(path: str) -> bool:
+    return re.search(r"/models/[^/]+/stream$", path) is not None
+
+
+class Endpoint:
+    def __init__(self, services: Services) -> None:
+        self._services = services
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await Stream(self._services, scope, receive, send).serve(scope["path_params"]["id"])
+
+
+class Stream:
+    def __init__(self, services: Services, scope: Scope, receive: Receive, send: Send) -> None:
+        self.services, self._scope, self._receive, self._send = services, scope, receive, send
+        headers = {
+            name.lower(): v for name, v in scope["headers"] if name.lower() not in _DESCRIBE_BODIES
+        }
+        self.headers = with_offered_key(headers, scope.get("subprotocols", ()))
+        (address, _), (server, _) = scope.get("client") or ("", 0), scope.get("server") or ("", 0)
+        self.peer = Peer(address, server, scope.get("scheme", "ws"))
+        self.target = Target("GET", scope["path"])
+        self._ahead: asyncio.Future[Event] | None = None  # read during a slow step
+
+    async def serve(self, model: str) -> None:
+        await self._receive()
+        request = _Request(self)
+        try:
+            sequence, options = await self._open(request, model)
+        except Exception as error:
+            with suppress(OSError):
+                await self._refuse(error_reply(request.fail(error)))
+            self.services.access_log.record(request)
+            return
+        try:
+            with suppress(OSError):  # which is how a send says that the client has left
+                await self._accept([(b"x-model-version", sequence.lease.servable.version.encode())])
+                await self._answer_all(sequence, options)
+        finally:
+            self.services.sequences.close(sequence)
+            if self._ahead is not None:
+                self._ahead.cancel()
+
+    async def _open(self, request: _Request, model: str) -> tuple[Sequence, StreamOptions]:
+        services, settings = self.services, self.services.settings
+        require_origin(self.headers, settings.cors_origin)
+        request.require_user()
+        services.admission.require_room()
+        query = read_options(self._scope["query_string"])
+        named = sequence_options(query.get("sequence_id", [None])[0], True, False).id
+        lease = await services.manager.acquire(model, query.get("version", [None])[0], request)
+        sequence = services.sequences.open(lease, None)
+        try:
+            if not lease.servable.signature.outputs:
+                raise takes_no_tensors(model)
+            sequence.id = named or sequence.id
+            return sequence, StreamOptions(query, lease.servable.signature, settings.limits)
+        except Exception:
+            services.sequences.close(sequence)
+            raise
+
+    async def _accept(self, headers: list[tuple[bytes, bytes]]) -> None:
+        chosen = SUBPROTOCOL if SUBPROTOCOL in self._scope.get("subprotocols", ()) else None
+        await self._send({"type": "websocket.accept", "subprotocol": chosen, "headers": headers})
+
+    async def _refuse(self, reply: Reply) -> None:
+        if _DENIAL in (self._scope.get("extensions") or ()):
+            await self._send(
+                {"type": f"{_DENIAL}.start", "status": reply.status, "headers": reply.headers}
+            )
+            await self._send({"type": f"{_DENIAL}.body", "body": reply.body})
+        else:  # as behind Ray's proxy, where a refused handshake could not say why
+            await self._accept([])
+            await self._end(reply)
+
+    async def _answer_all(self, sequence: Sequence, options: StreamOptions) -> None:
+        servable = sequence.lease.servable
+        route = Route(BodyCall, PATH, servable.id, servable.version)
+        try:
+            async with asyncio.timeout(None) as timeout:
+                alarm = _IdleAlarm(timeout, sequence.idle_seconds)
+                try:
+                    while sequence.is_open:
+                        if (event := await self._next_event())["type"] != "websocket.receive":
+                            return
+                        alarm.idle_since = None
+                        await self._answer(event, route, sequence, options)
+                        alarm.idle_since = perf_counter()
+                finally:
+                    alarm.cancel()
+        except TimeoutError:
+            message = (
+                f"the stream was idle for {sequence.idle_seconds:g} s (--sequence-idle-seconds)"
+            )
+            await self._end(error_reply(RequestTimeout(message)))
+        else:
+            await self._send({"type": "websocket.close", "code": _NORMAL})
+
+    async def _answer(
+        self, event: Event, route: Route, sequence: Sequence, options: StreamOptions
+    ) -> None:
+        text = event.get("text")
+        body = event["bytes"] if text is None else text.encode()
+        request = _Request(self, body, is_text=text is not None)
+        request.connection, request.options = sequence, options
+        try:
+            try:
+                reply = await request.bounded(self.services.handler.handle(request, route))
+                request.status = reply.status
+            except ClientGone as error:
+                request.fail(error)
+                raise ConnectionError from None
+            except Exception as error:
+                reply = error_reply(request.fail(error))
+            await self._write(reply)
+        finally:
+            request.release()
+            self.services.access_log.record(request)
+
+    async def _write(self, reply: Reply) -> None:
+        if isinstance(body := reply.body, LongBody):
+            body = await asyncio.to_thread(b"".join, body.pieces)
+        assert isinstance(body, bytes)
+        if JSON_HEADERS[0] in reply.headers:
+            await self._send({"type": "websocket.send", "text": body.decode()})
+        else:
+            await self._send({"type": "websocket.send", "bytes": body})
+
+    async def _end(self, error: Reply) -> None:
+        await self._write(error)
+        await self._send({"type": "websocket.close", "code": _POLICY})
+
+    async def _next_event(self) -> Event:
+        ahead, self._ahead = self._ahead, None
+        return await (ahead or self._receive())
+
+    async def has_closed(self) -> bool:
+        self._ahead = self._ahead or asyncio.ensure_future(self._receive())
+        return bool((await asyncio.shield(self._ahead))["type"] != "websocket.receive")
+
+
+class _IdleAlarm:
+    """One timer outlives many messages, and is moved on only when it rings."""
+
+    def __init__(self, timeout: asyncio.Timeout, seconds: float) -> None:
+        self._timeout, self._seconds, self._loop = timeout, seconds, asyncio.get_running_loop()
+        self.idle_since: float | None = perf_counter()
+        self._timer = self._loop.call_later(seconds, self._ring)
+
+    def _ring(self) -> None:
+        idle = 0 if self.idle_since is None else perf_counter() - self.idle_since
+        if idle < self._seconds:
+            self._timer = self._loop.call_later(self._seconds - idle, self._ring)
+        else:
+            self._timeout.reschedule(0)
+
+    def cancel(self) -> None:
+        self._timer.cancel()

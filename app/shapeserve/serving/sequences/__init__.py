@@ -1,0 +1,1 @@
+"""Keep a stream's state in the server, from one request of its sequence to the next."""

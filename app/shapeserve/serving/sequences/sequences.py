@@ -1,0 +1,155 @@
+"""One worker's open sequences: their state, their limits, and the order of their steps."""
+
+import asyncio
+import math
+import random
+import time
+from collections import deque
+
+from shapeserve.errors import InvalidState, NotFound, Overloaded, TooLarge, quote
+from shapeserve.serving.lifecycle.manager import ModelManager
+from shapeserve.serving.sequences.directory import Directory, Key
+from shapeserve.serving.servable import Lease, SequenceStep, State
+from shapeserve.tensors.sizes import size_of
+
+_SWEEP_SECONDS = 1.0
+
+
+def new_id() -> str:
+    """For a sequence that its caller does not name. A model may take it as a 32-bit number."""
+    return str(random.randrange(1, 1 << 31))
+
+
+def check_state_size(step: SequenceStep, max_state_bytes: int) -> int:
+    size, most = 0 if step.end else sum(map(size_of, step.after.values())), max_state_bytes // 2
+    if size > most:
+        raise TooLarge(
+            f"the sequence's state would take {size} bytes, and one may take {most} "
+            "(half of --max-state-bytes)",
+            limit=most,
+        )
+    return size
+
+
+class Sequence:
+    """Its lease keeps it on one version. Without a `key`, only its opener can reach it."""
+
+    def __init__(self, lease: Lease, key: Key | None, idle_seconds: float) -> None:
+        self.lease, self.key, self.idle_seconds = lease, key, idle_seconds
+        self.id = key[1] if key else new_id()
+        self.state: State = {}
+        self.size, self.expires_at = 0, math.inf
+        self.has_started, self.is_open = False, True
+
+
+class Sequences:
+    def __init__(self, manager: ModelManager, directory: Directory) -> None:
+        self._manager, self.directory, self._settings = manager, directory, manager.settings
+        self._named: dict[Key, Sequence] = {}
+        self._queues: dict[Key, deque[asyncio.Future[None]]] = {}
+        self._count = self._bytes = 0
+
+    # The order of steps
+
+    def enqueue(self, key: Key) -> asyncio.Future[None]:
+        """It is done when the earlier steps have ended. Pass it to `dequeue` in any case."""
+        queue, most = self._queues.setdefault(key, deque()), self._settings.max_queue
+        if len(queue) > most:
+            raise Overloaded(f"the sequence has {most} steps waiting already (--max-queue)")
+        queue.append(turn := asyncio.get_running_loop().create_future())
+        if len(queue) == 1:
+            turn.set_result(None)
+        return turn
+
+    def dequeue(self, key: Key, turn: asyncio.Future[None]) -> None:
+        (queue := self._queues[key]).remove(turn)
+        if not queue:
+            del self._queues[key]
+        elif not queue[0].done():
+            queue[0].set_result(None)
+
+    # Their lives
+
+    def find(self, key: Key) -> Sequence | None:
+        if (sequence := self._named.get(key)) and self._has_lapsed(sequence, time.monotonic()):
+            self.close(sequence)
+            return None
+        return sequence
+
+    def unknown(self, key: Key) -> NotFound:
+        model, id = key
+        self.require_served(model)
+        plan = self._manager.entries[model].plan
+        own = plan.versions[plan.default].settings.sequence_idle_seconds
+        return NotFound(
+            f"model {model!r} has no sequence {quote(id)} here: it was never started, has ended, "
+            f"was idle for {own or self._settings.sequence_idle_seconds:g} s, was lost with its "
+            "worker, or is on another replica",
+            hint="start it again",
+            sequence=id,
+        )
+
+    def require_served(self, model: str) -> None:
+        if self._manager.entry(model).plan.unloaded:
+            raise NotFound(f"model {model!r} is unloaded, which ended its sequences")
+
+    def open(self, lease: Lease, key: Key | None) -> Sequence:
+        """It takes the lease over, even if it raises."""
+        try:
+            if self._count >= (most := self._settings.max_sequences):
+                raise Overloaded(f"{most} sequences are open already (--max-sequences)")
+            if key is not None and not self.directory.claim(key):
+                raise InvalidState(f"another request is starting the sequence {quote(key[1])}")
+        except Exception:
+            lease.release()
+            raise
+        sequence = Sequence(lease, key, self._idle_seconds(lease))
+        self._count += 1
+        if key is not None:
+            self._named[key] = sequence
+        return sequence
+
+    def close(self, sequence: Sequence) -> None:
+        if not sequence.is_open:
+            return
+        self._count, self._bytes = self._count - 1, self._bytes - sequence.size
+        sequence.is_open, sequence.state = False, {}
+        sequence.lease.release()
+        if sequence.key is not None:
+            del self._named[sequence.key]
+            self.directory.release(sequence.key)
+
+    def check_room(self, sequence: Sequence, step: SequenceStep) -> int:
+        """The size of the next state, if that may be kept."""
+        size = check_state_size(step, most := self._settings.max_state_bytes)
+        if size > sequence.size and self._bytes - sequence.size + size > most:
+            raise Overloaded(f"other sequences hold the {most} bytes allowed (--max-state-bytes)")
+        return size
+
+    def commit(self, sequence: Sequence, step: SequenceStep, size: int, lease: Lease) -> None:
+        """`lease` is the step's, which is on another version if the step starts it again."""
+        if step.end or not sequence.is_open:
+            self.close(sequence)
+            return
+        if step.start:
+            earlier, sequence.lease = sequence.lease, lease.renew()
+            sequence.idle_seconds = self._idle_seconds(lease)
+            earlier.release()
+        self._bytes += size - sequence.size
+        sequence.state, sequence.size, sequence.has_started = step.after, size, True
+
+    def _idle_seconds(self, lease: Lease) -> float:
+        own = lease.servable.settings.sequence_idle_seconds
+        return own or self._settings.sequence_idle_seconds
+
+    def _has_lapsed(self, sequence: Sequence, now: float) -> bool:
+        entry = self._manager.entries.get(sequence.lease.servable.id)
+        return now > sequence.expires_at or entry is None or entry.plan.unloaded
+
+    async def keep_sweeping(self) -> None:
+        while True:
+            await asyncio.sleep(_SWEEP_SECONDS)
+            now = time.monotonic()
+            for key, sequence in [*self._named.items()]:
+                if key not in self._queues and self._has_lapsed(sequence, now):
+                    self.close(sequence)

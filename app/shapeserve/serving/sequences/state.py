@@ -1,0 +1,135 @@
+"""The tensors that a stateful model feeds back to itself, and a run that carries them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import TypeAlias
+
+import numpy as np
+
+from shapeserve.errors import InvalidRequest, InvalidValue, MissingInput, quote, wrong_shape
+from shapeserve.serving.config.state_settings import Control
+from shapeserve.serving.servable import Cancel, Deliver, Outcome, RequestInfo, SequenceStep
+from shapeserve.tensors.dtypes import STRING, Array, DType
+from shapeserve.tensors.signature import Signature, Tensors
+
+Size: TypeAlias = int | tuple[str, int]  # or that of a caller's input on this axis
+
+
+def needs_sequence(model: str) -> InvalidRequest:
+    return InvalidRequest(
+        f"model {model!r} keeps state, so each request belongs to a sequence",
+        hint='at /predict, add "sequence": {"id": "a", "start": true} and then only the id; or '
+        "put sequence_id in the query or in Triton's parameters, "
+        "or open the WebSocket at the model's /stream",
+    )
+
+
+@dataclass(frozen=True)
+class HiddenInput:
+    name: str
+    dtype: DType
+    sizes: tuple[Size, ...]  # at the start of a sequence
+
+    def filled(self, value: object, given: Tensors) -> Array:
+        shape = [size if isinstance(size, int) else _size_of(given, *size) for size in self.sizes]
+        return np.full(shape, value, self.dtype.numpy)
+
+
+@dataclass(frozen=True)
+class StateTensor(HiddenInput):
+    output: str
+    initial: object  # a value, or one row
+
+
+@dataclass(frozen=True)
+class StateLayout:
+    signature: Signature  # as callers see it
+    whole: Signature
+    tensors: tuple[StateTensor, ...]
+    controls: tuple[tuple[HiddenInput, Control], ...]
+
+    def feeds(self, given: Tensors, step: SequenceStep) -> Tensors:
+        """The caller's, with the state and the controls."""
+        if (state := step.before.get(step.place)) is None:
+            state = {tensor.name: tensor.filled(tensor.initial, given) for tensor in self.tensors}
+        for name, axis, source, its_axis in self._followed:
+            # A graph might broadcast the state, and then answer for rows that it has never seen.
+            if (had := state[name].shape[axis]) != (got := _size_of(given, source, its_axis)):
+                problem = f"expected {had}, as in the sequence's earlier steps, got {got}"
+                raise wrong_shape(source, problem, had, got, axis=its_axis)
+        feeds = given | state
+        for hidden, control in self.controls:
+            feeds[hidden.name] = hidden.filled(_control_value(hidden, control, step), given)
+        self.whole.check(feeds)
+        return feeds
+
+    def first_feeds(self, given: Tensors) -> Tensors:
+        return self.feeds(given, SequenceStep("1", start=True, end=False))
+
+    @cached_property
+    def _followed(self) -> list[tuple[str, int, str, int]]:
+        return [
+            (tensor.name, axis, *size)
+            for tensor in self.tensors
+            for axis, size in enumerate(tensor.sizes)
+            if not isinstance(size, int)
+        ]
+
+
+class Stateful:
+    """Wraps a scheduler's `submit`. To the scheduler, a step is a request like any other."""
+
+    def __init__(self, model: str, layout: StateLayout, submit: Callable[..., Cancel]) -> None:
+        self._model, self._layout, self._submit = model, layout, submit
+        self._fed_back = tuple(dict.fromkeys(tensor.output for tensor in layout.tensors))
+        self._is_hidden = layout.signature.outputs.keys().isdisjoint(self._fed_back)
+
+    def submit(
+        self,
+        request: RequestInfo,
+        feeds: Tensors,
+        outputs: tuple[str, ...],
+        deliver: Deliver,
+        *,
+        alone: bool = False,
+    ) -> Cancel:
+        if (step := request.sequence) is None:
+            raise needs_sequence(self._model)
+        every = outputs + self._fed_back
+        every = every if self._is_hidden else tuple(dict.fromkeys(every))
+        keep = partial(self._keep, step, outputs, deliver)
+        return self._submit(request, self._layout.feeds(feeds, step), every, keep, alone=alone)
+
+    def _keep(
+        self, step: SequenceStep, outputs: tuple[str, ...], deliver: Deliver, outcome: Outcome
+    ) -> None:
+        if isinstance(outcome, Exception):
+            deliver(outcome)
+            return
+        state = step.after[step.place] = {}
+        for tensor in self._layout.tensors:
+            array = outcome[tensor.output]
+            # A view would keep its whole batch in memory, and a hook may write to what it gets.
+            is_shared = isinstance(array.base, np.ndarray) or tensor.output in outputs
+            state[tensor.name] = array.copy() if is_shared else array
+        deliver({name: outcome[name] for name in outputs})
+
+
+def _size_of(given: Tensors, name: str, axis: int) -> int:
+    if name not in given or given[name].ndim <= axis:
+        raise MissingInput(f"the state takes its size from axis {axis} of {name!r}", tensor=name)
+    return int(given[name].shape[axis])
+
+
+def _control_value(hidden: HiddenInput, control: Control, step: SequenceStep) -> object:
+    if control.kind != "id":
+        return control.values[{"start": step.start, "end": step.end, "ready": True}[control.kind]]
+    if hidden.dtype is STRING:
+        return step.id
+    most = np.iinfo(hidden.dtype.numpy).max
+    if not (step.id.isascii() and step.id.isdigit() and int(step.id) <= most):
+        raise InvalidValue(
+            f"the model takes a sequence's id as a number up to {most}, got {quote(step.id)}"
+        )
+    return int(step.id)
