@@ -1,12 +1,14 @@
 """Resizing, uploading, rolling back and training in the console."""
 
+import io
 import re
 
+import numpy as np
 import pytest
 from playwright.sync_api import expect
 
 from tests.support.console import upload
-from tests.support.graphs import ADD, STATIC_CNN, dense, floats, identity, scale
+from tests.support.graphs import ADD, MEAN_OF_SIX, STATIC_CNN, dense, floats, graph, identity, scale
 from tests.support.server import Server, folder_of, npz, output
 from tests.support.triton import model_folder
 
@@ -14,13 +16,20 @@ pytestmark = pytest.mark.browser
 
 X = floats(200, 4)
 DATA = upload("data.npz", npz(x=X, label=X[:, :3].argmax(axis=1)))
+TOKENS = graph(
+    """(float[batch, S] ids, float[batch, T] mask) => (float[batch, U] y)
+    { y = Concat <axis = 1> (ids, mask) }"""
+)
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     models = {"add": ADD, "cnn": STATIC_CNN, "any": identity(shape="[]"), "scale": scale(2)}
     models |= {"learner": dense(), "slow learner": dense(), "paused": dense()}
-    with Server(folder_of(tmp_path_factory.mktemp("changes"), **models)) as server:
+    models |= {"tokens": TOKENS, "bounded": dense(), "folded": MEAN_OF_SIX, "own": scale(2)}
+    folder = folder_of(tmp_path_factory.mktemp("changes"), **models)
+    (folder / "bounded.toml").write_text("[inputs.x]\nshape = [-1, 4]\nshape_range = [[1, 8]]")
+    with Server(folder) as server:
         yield server
 
 
@@ -37,15 +46,71 @@ def test_dims_are_previewed_then_applied_then_reset(server, visit):
 
     expect(console.role("table", "Predicted outputs")).to_contain_text(re.compile(r"1\.\.32, .*5]"))
     assert server.info("add") == before
-    console.click("Apply resize")
+    console.confirm("Apply resize", "Resize")
     console.shows("Resized.")
     specs = [(spec["shape"], spec["shape_range"]) for spec in server.info("add")["inputs"]]
     assert specs == [([-1, 5], [[1, 32]])] * 2
     expect(dim(console, "b", "N")).to_have_value("1..32")
     expect(console.role("table", "Outputs")).to_contain_text("1..32")
-    console.click("Reset")
+    console.confirm("Reset")
     expect(dim(console, "b", "N")).to_have_value("-1")
     assert server.info("add") == before
+
+
+def test_enter_only_previews_and_a_resize_to_nothing_is_pointed_out(server, visit):
+    before = server.info("add")
+    console = visit(server).open("add", "shapes")
+
+    dim(console, "a", "N").fill("0")
+    dim(console, "a", "N").press("Enter")
+
+    expect(console.role("table", "Predicted outputs")).to_contain_text("[0, W]")
+    expect(console.role("region", "Changes")).to_be_empty()
+    console.click("Apply resize")
+    console.shows("A dim of 0 lets only empty tensors through")
+    console.answer("Cancel")
+    assert server.info("add") == before
+
+
+def test_dims_of_one_name_follow_each_other(server, visit):
+    server.resize("tokens", {"ids": {"shape": [-1, -1], "shape_range": [[1, 8], [0, -1]]}})
+    console = visit(server).open("tokens", "shapes")
+
+    dim(console, "ids", "batch").fill("1..32")
+    console.role("group", "mask").get_by_label("T", exact=True).fill("7")
+    expect(dim(console, "mask", "batch")).to_have_value("1..32")
+    console.confirm("Apply resize", "Resize")
+
+    console.reports("Resized. It takes ids [batch=1..32, S], mask [batch=1..32, 7]")
+    dim(console, "ids", "batch").fill("3")
+    server.delete("/models/tokens/resize")
+    console.shows("The model's shapes changed, and replaced your edits")
+
+    server.resize("tokens", {"ids": [8, -1]})  # a pinned dim has no name to follow by
+    dim(console, "ids", "axis 0").fill("1..32")
+    console.role("group", "mask").get_by_label("T", exact=True).fill("7")
+    console.confirm("Apply resize", "Resize")
+    console.reports("Not quite as you asked. It takes ids [8, S]")
+
+
+def test_a_reset_tells_the_shapes_that_the_settings_leave(server, visit):
+    server.resize("bounded", {"x": [2, 4]})
+    console = visit(server).open("bounded", "shapes")
+
+    console.confirm("Reset")
+    console.reports("Reset. It takes x [N=1..8, 4]")
+    console.confirm("Reset")
+    console.reports("Its shapes are as they were")
+
+
+def test_a_refused_resize_offers_the_choice_that_it_needs(server, visit):
+    console = visit(server, [400]).open("folded", "shapes")
+
+    dim(console, "x", "axis 1").fill("9")
+    console.confirm("Apply resize", "Resize")
+    console.confirm("Force the resize", "Resize")
+
+    console.reports("Resized. It takes x [1, 9, 3]")
 
 
 def test_dims_that_cannot_work_are_explained(server, visit):
@@ -57,7 +122,7 @@ def test_dims_that_cannot_work_are_explained(server, visit):
     console.shows("'flatten'")
     dim(console, "x", "axis 2").fill("8")
     dim(console, "x", "axis 0").fill("-1")
-    dim(console, "x", "axis 0").press("Enter")
+    console.confirm("Apply resize", "Resize")
 
     console.shows("Resized, repaired")
 
@@ -68,7 +133,7 @@ def test_the_example_follows_a_resize_of_an_input_of_any_rank(server, visit):
 
     console.role("tab", "Shapes").click()
     dim(console, "x", "dims").fill("100, 7")
-    console.click("Apply resize")
+    console.confirm("Apply resize", "Resize")
     console.shows("Resized.")
     console.role("tab", "Predict").click()
 
@@ -100,35 +165,15 @@ def test_an_upload_and_its_rollback_happen_only_when_confirmed(server, visit):
     expect(console.run('{"inputs": [[7]]}').locator("pre")).to_have_text("[[14]]")
 
     console.role("tab", "Versions").click()
-    console.click("Roll back")
-    console.page.keyboard.press("Enter")  # on Cancel, which has the focus
+    console.click("Delete and roll back")
+    expect(console.role("button", "Cancel")).to_be_focused()
+    console.page.keyboard.press("Enter")
     expect(console.page.get_by_role("dialog")).to_have_count(0)
     assert factor() == 3
-    console.click("Roll back")
-    console.answer("Roll back")
+    console.click("Delete and roll back")
+    console.answer("Delete and roll back")
     console.shows("Version 1 is serving")
     assert factor() == 2
-
-
-def test_a_breaking_version_is_staged_and_promoted_only_when_that_is_confirmed(server, visit):
-    server.upload("staged", dense(4, 3))
-    console = visit(server, [409]).open("staged", "versions")
-
-    console.page.get_by_label("Model file").set_input_files(upload("wide.onnx", dense(4, 5)))
-    console.page.get_by_label("Stage it").check()
-    console.click("Upload")
-    console.shows("output 'y' has the shape [N, 5]")
-    console.answer("Cancel")
-    console.shows("409 breaking_change")
-    console.click("Upload")
-    console.answer("Go on anyway")
-    console.shows("Staged version 2")
-    assert server.info("staged")["version"] == "1"
-
-    console.click("Promote")
-    console.answer("Promote")
-    console.answer("Go on anyway")
-    console.shows("Version 2 is serving")
 
 
 def test_a_rollback_reaches_a_version_that_a_version_policy_hides(serve, visit, tmp_path):
@@ -136,13 +181,46 @@ def test_a_rollback_reaches_a_version_that_a_version_policy_hides(serve, visit, 
     server = serve(tmp_path)
     console = visit(server).open("m", "versions")
 
-    console.click("Roll back")
+    console.click("Delete and roll back")
     console.shows("from version 2 to 1")
-    console.answer("Roll back")
+    console.answer("Delete and roll back")
 
     console.shows("Version 1 is serving")
     assert output(server.predict("m", [[1]])) == 1
-    expect(console.role("button", "Roll back")).to_have_count(0)
+    expect(console.role("button", "Delete and roll back")).to_have_count(0)
+
+
+def test_a_deleted_version_of_the_served_folder_can_be_restored(server, visit):
+    server.upload("own", scale(3))
+    console = visit(server).open("own", "versions")
+
+    console.confirm("Delete")
+    console.reports("Deleted version 1")
+    console.confirm("Restore versions", "Restore")
+
+    console.reports("Restored version 1. Version 2 is serving")
+    assert output(server.predict("own", [[1]], version="1")) == 2
+
+
+def test_the_id_of_a_new_model_follows_its_file_and_is_checked_in_the_form(server, visit):
+    console = visit(server).open("add")
+    console.click("Add model")
+    file, id = console.page.get_by_label("Model file"), console.role("textbox", "Id")
+
+    file.set_input_files(upload("first.tar.gz", b""))
+    expect(id).to_have_value("first")
+    file.set_input_files(upload("my model (1).onnx", scale(4)))
+    expect(id).to_have_value("my-model-1")
+    for bad, objection in ("my model", "up to 128 letters"), ("ADD", "only by letter case"):
+        id.fill(bad)
+        console.answer("Upload")
+        expect(console.page.get_by_role("dialog")).to_contain_text(objection)
+    id.fill("mine")
+    file.set_input_files(upload("other.onnx", scale(5)))
+    console.answer("Upload")
+
+    expect(console.page.get_by_role("heading", level=1)).to_have_text("mine")
+    assert output(server.predict("mine", [[1]])) == 5
 
 
 def test_a_model_is_unloaded_and_loaded(server, visit):
@@ -152,7 +230,7 @@ def test_a_model_is_unloaded_and_loaded(server, visit):
     console.answer("Unload")
 
     expect(console.role("link", "paused unloaded")).to_be_visible()
-    console.click("Load")
+    console.confirm("Load")
     console.shows("Version 1 is serving")
     assert server.info("paused")["state"] == "ready"
 
@@ -178,14 +256,18 @@ def test_an_empty_server_gains_a_model_and_loses_it(serve, visit, tmp_path):
 def test_a_jobs_loss_is_plotted_for_each_epoch(server, visit):
     console = visit(server).open("learner", "training")
     console.shows("no training jobs")
+    np.save(npy := io.BytesIO(), X)
+    console.page.get_by_label("Data").set_input_files(upload("x.npy", npy.getvalue()))
+    console.click("Start training")
+    console.reports("x.npy is an .npy, which holds only one array")
 
     console.page.get_by_label("Data").set_input_files(DATA)
     console.page.get_by_label("Optimiser").select_option("adam")
     console.page.get_by_label("Learning rate").fill("0.1")
     console.page.get_by_label("Epochs").fill("4")
-    console.click("Start training")
+    console.confirm("Start training")
 
-    console.shows("Published version 2")
+    console.shows("Published version 2, which is serving")
     [job] = server.get("/models/learner/train").json()["jobs"]
     losses = [epoch["loss"] for epoch in job["history"]]
     chart = console.role("figure", "Loss")
@@ -193,6 +275,9 @@ def test_a_jobs_loss_is_plotted_for_each_epoch(server, visit):
     drawn = re.findall(r"[ML][\d.]+ ([\d.]+)", chart.locator(".line.first").get_attribute("d"))
     assert len(losses) == 4
     assert [top * (1 - float(y) / 100) for y in drawn] == pytest.approx(losses, abs=top / 1000)
+    server.delete("/models/learner/versions/2")
+    console.shows("version 2, which has since been rolled back")
+    expect(console.role("region", "Jobs")).not_to_contain_text("Published")
 
 
 def test_a_job_that_was_started_elsewhere_is_shown_and_stopped(server, visit):

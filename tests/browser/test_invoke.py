@@ -1,5 +1,7 @@
 """Trying a model's hooks in the console."""
 
+import re
+
 import pytest
 from playwright.sync_api import expect
 
@@ -30,6 +32,8 @@ def postprocess(outputs, request):
         return HookReply(png.getvalue(), "image/png")
     if request.body.startswith(b"<"):
         return HookReply(request.text, "text/html")
+    if request.body == b"keys":
+        return {"7": 0.9, "1": 0.03, "long": [0] * 5000, "last": ['a": b'], **request.query}
     if request.body == b"bytes":
         return b"raw"
     return {"type": request.content_type, "doubled": doubled, "large": 2**60 + 1}
@@ -70,3 +74,13 @@ def test_a_hook_may_reply_with_a_picture_markup_or_bytes(server, visit):
     expect(send(console, "picture").get_by_role("img")).to_have_js_property("naturalWidth", 14)
     expect(send(console, "<b>bold</b>").locator("pre")).to_have_text("<b>bold</b>")
     expect(send(console, "bytes")).to_contain_text("application/octet-stream")
+
+
+def test_a_query_is_sent_and_a_reply_keeps_all_its_keys_in_order(server, visit):
+    console = visit(server).open("hooked", "invoke")
+
+    console.role("textbox", "Query").fill("top=3&unit=°C")
+    reply = send(console, "keys")
+
+    keys = r'"7": 0.9,.*"1": 0.03,.*3002 more.*"last": \["a\\": b"],.*"top": "3",.*"unit": "°C"'
+    expect(reply.locator("pre")).to_have_text(re.compile(keys, re.DOTALL))

@@ -15,6 +15,7 @@ from tests.support.server import Server, folder_of
 pytestmark = pytest.mark.browser
 
 LONG_ID = "long" * 25
+AGED = re.compile(r"requests/s, \d+ s ago")
 
 
 @pytest.fixture(scope="module")
@@ -107,29 +108,55 @@ def test_traffic_is_plotted_and_polling_disturbs_no_edit(server, visit):
     expect(editor).to_be_focused()
 
 
+def test_the_time_that_a_page_was_hidden_is_a_gap_in_its_plots(server, visit):
+    console = visit(server)
+    console.page.clock.install()
+    line = console.open("many-09").role("figure", "Throughput").locator(".line.first")
+    hide = """(value) => {
+        Object.defineProperty(document, "hidden", { value, configurable: true });
+        document.dispatchEvent(new Event("visibilitychange"));
+    }"""
+    expect(line).to_have_attribute("d", re.compile("M"))
+
+    console.page.evaluate(hide, True)
+    console.page.clock.fast_forward(15_000)
+    console.page.evaluate(hide, False)
+
+    expect(line).to_have_attribute("d", re.compile("M.*M"))
+
+
+def test_a_model_with_no_signature_or_device_has_the_tabs_that_fit_it(server, visit):
+    bare = [{"id": "bare", "state": "ready"}]
+    bare += [server.info("digits") | {"id": "empty", "inputs": [], "outputs": [], "device": None}]
+    console = visit(server, [404])
+    console.page.route("**/models", lambda route: route.fulfill(json={"models": bare}))
+
+    for id, tabs in (
+        ("bare", ["Predict", "Versions"]),
+        ("empty", ["Predict", "Rollout", "Versions"]),
+    ):
+        expect(console.open(id).page.get_by_role("tab")).to_have_text(tabs)
+        expect(console.role("button", "Run")).to_be_visible()
+        for tab in tabs:
+            console.open(id, tab.lower())
+            expect(console.page.locator("main")).not_to_contain_text(re.compile("undefined|null"))
+
+
 def test_the_keyboard_is_enough(server, visit):
     console = visit(server).open("many-01")
     keyboard = console.page.keyboard
 
-    def tab_to(target):
-        for _ in range(8):
-            keyboard.press("Tab")
-            if target.evaluate("(node) => node === document.activeElement"):
-                return
-        pytest.fail(f"Tab does not reach {target}")
+    tab_to = console.tab_to
 
-    tab_to(console.role("link", "digits ready"))
-    keyboard.press("Enter")
+    tab_to(console.role("link", "many-01 ready"))
+    for key in ("Home", "ArrowDown", "Enter"):
+        keyboard.press(key)
     expect(console.role("textbox", "Request")).to_have_value(re.compile(r"(0\.5, ){63}"))
     expect(console.role("link", "digits ready")).to_be_focused()
-    for key in ("Shift+Tab", "Shift+Tab"):
-        keyboard.press(key)
-    expect(console.role("button", "Skip to the model")).to_be_focused()
-    keyboard.press("Enter")
     tab_to(console.role("textbox", "Request"))
     keyboard.press("Control+Enter")
     expect(console.role("region", "scores")).to_be_visible()
-    for key in ("Shift+Tab", "ArrowRight"):
+    for key in ("Shift+Tab", "ArrowRight", "ArrowRight"):
         keyboard.press(key)
     expect(console.role("tab", "Shapes")).to_be_focused()
     tab_to(console.role("textbox", "batch"))
@@ -143,7 +170,7 @@ def test_every_tab_fits_a_phone_in_either_scheme(server, visit, scheme):
 
     expect(console.open(LONG_ID).run().locator(".bars")).to_be_visible()
 
-    for tab in ("predict", "shapes", "versions", "training"):
+    for tab in ("predict", "table", "shapes", "rollout", "versions", "training"):
         assert not console.open(LONG_ID, tab).is_wider_than_the_screen(), tab
     background = console.page.evaluate("getComputedStyle(document.body).backgroundColor")
     assert (int(re.search(r"\d+", background)[0]) < 128) == (scheme == "dark")
@@ -152,7 +179,8 @@ def test_every_tab_fits_a_phone_in_either_scheme(server, visit, scheme):
 def test_each_key_is_asked_for_when_needed_and_stored_nowhere(serve, visit, tmp_path):
     server = serve(folder_of(tmp_path, m=scale(2)), "--api-key=reader-1", "--admin-key=clé-2")
     console = visit(server, [401, 403])
-    page = console.page
+    page, methods = console.page, []
+    page.on("request", lambda request: methods.append(request.method))
 
     def enter(label, key):
         page.get_by_label(label, exact=True).fill(key)
@@ -178,7 +206,12 @@ def test_each_key_is_asked_for_when_needed_and_stored_nowhere(serve, visit, tmp_
     console.role("tab", "Training").click()
     console.shows("no training jobs")
 
-    assert sum("/models/m?" in url for url in console.urls) == 1  # the file was sent once
+    assert methods.count("PUT") == 1  # the file was sent once
+    console.role("tab", "Predict").click()
+    for language in ("curl", "Python"):
+        console.click(f"Copy as {language}")
+        expect(page.get_by_label("Code")).to_contain_text("SHAPESERVE_API_KEY")
+        expect(page.get_by_label("Code")).not_to_contain_text(re.compile("reader-1|clé-2"))
     assert [url for url in [*console.urls, page.url] if re.search("reader-1|cl.+-2", url)] == []
     assert page.evaluate("[localStorage.length, sessionStorage.length, document.cookie]") == [
         0,
@@ -194,14 +227,17 @@ def test_a_server_that_goes_away_is_reported_and_found_again(serve, visit, tmp_p
         first.upload("m", scale(3))
         console = visit(first, ["net"]).open("m")
         expect(console.run('{"inputs": [[7]]}').locator("pre")).to_have_text("[[21]]")
+        expect(console.role("figure", "Throughput")).to_contain_text(re.compile(r"\d requests/s"))
 
     expect(console.page.get_by_role("status")).to_have_text("Offline")
     expect(console.run()).to_contain_text("The server is not answering")
+    console.shows("This page is as of")
+    expect(console.role("figure", "Throughput")).to_contain_text(AGED)
 
     second = serve(folder_of(tmp_path, m=scale(50)), "--port", first.port)
     expect(console.page.get_by_role("status")).to_have_text("Connected")
     [notice] = second.info("m")["notices"]
-    expect(console.page.locator(".warning")).to_have_text(notice, ignore_case=True)
+    expect(console.page.locator(".message.warning")).to_have_text(notice, ignore_case=True)
     expect(console.run().locator("pre")).to_have_text("[[350]]")
 
 

@@ -11,7 +11,8 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support import scikit
-from tests.support.graphs import ADD, DIGITS, ROOT, graph, identity, oracle
+from tests.support.console import numbers
+from tests.support.graphs import ADD, DIGITS, ROOT, graph, identity, oracle, scale
 from tests.support.server import Server, folder_of, npz
 
 pytestmark = pytest.mark.browser
@@ -80,14 +81,76 @@ def test_bars_show_what_onnx_runtime_answers(server, visit):
     reply = console.run()
 
     expect(reply.locator("tr:has(.top) th")).to_have_text("7")
-    shown = [float(text) for text in reply.locator("td:last-child").all_inner_texts()]
+    shown = numbers(reply.locator("td:last-child"))
     widths = np.array([bar.bounding_box()["width"] for bar in reply.locator(".mark").all()])
     assert shown == pytest.approx(scores, rel=1e-3)
     assert widths / widths.max() == pytest.approx(scores / scores.max(), abs=0.01)
-    with console.page.expect_download() as saving:
-        console.click("Download")
-    saved = json.loads(saving.value.path().read_text())
+    saved = json.loads(console.download().path().read_text())
     assert saved["outputs"]["scores"]["data"][0] == pytest.approx(scores, rel=1e-5)
+
+
+def test_a_value_is_exact_or_else_marked_as_rounded(server, visit):
+    values = [12345.5, 250049.5, 0.99996, 0.9999999, 1234567.5, -1.2345678e-7]
+
+    reply = visit(server).open("float").run(inputs(values))
+
+    shown = ["12345.5", "250049.5", "0.99996", "≈1.000", "≈1234568", "≈-1.235e-7"]
+    expect(reply.locator("td:last-child")).to_have_text(shown)
+
+
+def test_a_heat_map_shows_only_the_slice_asked_for_and_reads_a_tap(server, visit):
+    console = visit(server, has_touch=True).open("float")
+    reply = console.run(inputs(np.arange(32).reshape(2, 4, 4).tolist()))
+    plane = reply.get_by_role("img")
+
+    reply.get_by_label("Axis 0").fill("2")
+    expect(reply).to_contain_text("Axis 0 takes a whole number from 0 to 1")
+    expect(plane).to_have_count(0)
+    reply.get_by_label("Axis 0").fill("1")
+    box = plane.bounding_box()
+    plane.tap(position={"x": box["width"] * 0.9, "y": box["height"] * 0.6})
+
+    expect(reply).to_contain_text("[2, 3] = 27")
+
+
+def test_a_sampled_heat_map_shows_where_its_one_nan_is(server, visit):
+    x = np.zeros((4, 1024), np.float32)
+    x[2, 701] = np.nan  # only the even columns are sampled
+    np.save(npy := io.BytesIO(), x)
+    console = visit(server).open("float")
+
+    console.choose_file("x.npy", npy.getvalue())
+    console.click("Run")
+
+    console.shows("1 here, the first at [2, 701]")
+    expect(console.page.locator(".ring")).to_be_visible()
+    pixel = "(canvas) => [...canvas.getContext('2d').getImageData(350, 2, 1, 1).data]"
+    assert console.page.locator(".plane canvas").evaluate(pixel) == [226, 64, 122, 255]
+
+
+def test_an_edit_is_kept_and_a_reply_says_whose_it_is_and_when_it_no_longer_holds(server, visit):
+    server.upload("edited", scale(2))
+    console = visit(server, [404]).open("edited")
+    editor, changed = console.role("textbox", "Request"), "The request has changed since"
+
+    release = console.hold("**/predict", "POST")
+    reply = console.run(inputs([[1]]))
+    editor.fill(inputs([[5]]))
+    release()
+    expect(reply).to_contain_text(re.compile(rf"{changed}.*\[\[2]].*Version 1"))
+    console.open("digits").open("edited")
+    expect(editor).to_have_value(inputs([[5]]))
+
+    console.hold("**/predict", "POST")
+    console.run()
+    expect(console.run(inputs([[7]])).locator("pre")).to_have_text("[[14]]")
+    expect(reply).not_to_contain_text(changed)
+    server.upload("edited", scale(3))
+    expect(reply).to_contain_text("Version 1 gave this reply, and no longer serves")
+
+    console.role("combobox", "Version").select_option("2")
+    server.delete("/models/edited/versions/2")
+    expect(console.page.locator("option:checked")).to_have_text("Version 2 (deleted)")
 
 
 def test_the_best_of_many_negative_scores_has_the_longest_bar(server, visit):
@@ -111,12 +174,16 @@ def test_bars_have_the_models_labels_and_any_row_can_be_chosen(server, visit):
     expect(reply.locator("tr:has(.top) th")).to_have_text(label[3])
 
 
-def test_bars_have_the_labels_of_a_label_file(server, visit):
+def test_bars_have_the_labels_of_a_label_file_in_an_older_version_too(server, visit):
     labels = (ROOT / "examples/triton/labels.txt").read_text().split()
 
-    reply = visit(server).open("labelled").run()
+    console = visit(server).open("labelled")
 
-    expect(reply.get_by_role("rowheader")).to_have_text(labels)
+    expect(console.run().get_by_role("rowheader")).to_have_text(labels)
+    server.upload("labelled", DIGITS.read_bytes()).raise_for_status()
+    console.role("combobox", "Version").select_option("1")
+    expect(console.run()).to_contain_text("Version 1")
+    expect(console.page.locator(".bars th")).to_have_text(labels)
 
 
 def test_numpy_files_are_sent_and_a_heat_map_is_read_by_keyboard(server, visit):

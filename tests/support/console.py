@@ -5,6 +5,8 @@ from urllib.parse import urlencode
 
 from playwright.sync_api import expect
 
+from tests.support.server import eventually
+
 PATIENCE_MS = 60_000
 # Chromium logs each refusal and each lost connection, whether or not the page deals with it.
 _FAILED_LOAD = re.compile(r"Failed to load resource: (?:.* status of (\d+)|(net)::)")
@@ -24,15 +26,12 @@ class Console:
         page.on("console", self._logged)
         page.on("pageerror", lambda error: self.faults.append(error.stack or error.message))
         page.on("request", lambda request: self.urls.append(request.url))
-        page.route(self._leaves_the_server, self._stop)
+        page.route(re.compile(f"^(?!{re.escape(root)}/|blob:|data:)"), self._stop)
 
     def _logged(self, message):
         failed = _FAILED_LOAD.match(message.text)
         if message.type == "error" and not (failed and self._expected & set(failed.groups())):
             self.faults.append(f"{message.text} at {message.location['url']}")
-
-    def _leaves_the_server(self, url):
-        return not url.startswith((f"{self.root}/", "blob:", "data:"))
 
     def _stop(self, route):
         self.faults.append(f"a request for {route.request.url}")
@@ -54,6 +53,44 @@ class Console:
         """Press a button of the dialog that is open."""
         self.page.get_by_role("dialog").get_by_role("button", name=name, exact=True).click()
 
+    def confirm(self, name, answer=None):
+        """Press a button, and accept the question that it asks."""
+        self.click(name)
+        self.answer(answer or name)
+
+    def reports(self, text):
+        """The outcome of a change."""
+        expect(self.role("region", "Changes")).to_contain_text(text, use_inner_text=True)
+
+    def hold(self, pattern, method):
+        """Keeps the next such request from the server, until the function given back is called."""
+        held = []
+
+        def keep(route):
+            if held or route.request.method != method:
+                route.fallback()
+            else:
+                held.append(route)
+
+        def release():
+            eventually(lambda: self.page.wait_for_timeout(1) or held)  # routes run only in a call
+            held[0].fallback()
+
+        self.page.route(pattern, keep)
+        return release
+
+    def tab_to(self, target, most=12):
+        for _ in range(most):
+            self.page.keyboard.press("Tab")
+            if target.evaluate("(node) => node === document.activeElement"):
+                return
+        raise AssertionError(f"Tab does not reach {target}")
+
+    def download(self):
+        with self.page.expect_download() as saving:
+            self.click("Download")
+        return saving.value
+
     def shows(self, text):
         expect(self.page.locator("body")).to_contain_text(text, use_inner_text=True)
 
@@ -73,6 +110,11 @@ class Console:
 
     def is_wider_than_the_screen(self):
         return self.page.evaluate("document.documentElement.scrollWidth > innerWidth")
+
+
+def numbers(cells):
+    """What they show, whether or not it is marked as rounded."""
+    return [float(text.removeprefix("≈")) for text in cells.all_inner_texts()]
 
 
 def upload(name, content, media_type=""):

@@ -11,9 +11,20 @@ export function modelPath(id, ...rest) {
   return ["models", ...[id, ...rest].map(encodeURIComponent)].join("/");
 }
 
+/** Parameters that are false or undefined are left out. */
+export function withQuery(path, parameters = {}) {
+  const given = Object.entries(parameters).filter(([, value]) => value || value === "");
+  const query = new URLSearchParams(given);
+  return query.size ? `${path}?${query}` : path;
+}
+
+export function urlOf(path) {
+  return new URL(path, ROOT).href;
+}
+
 /**
- * The reply's body as a Blob. `role` is "api" or "admin". A `background` call is one that the user
- * did not make, so it opens no dialog and does not wait for long.
+ * The reply's `blob` and `headers`. `role` is "api" or "admin". A `background` call is one that the
+ * user did not make, so it opens no dialog and does not wait for long.
  */
 export async function send(path, options = {}) {
   const { role = "api", background = false } = options;
@@ -30,34 +41,41 @@ export async function send(path, options = {}) {
 }
 
 export async function sendForJson(path, options) {
-  return parseJson(await (await send(path, options)).text());
+  return jsonOf(await send(path, options));
 }
 
-/** The key is settled first, so that a large body is sent only once. */
-export async function sendAsAdmin(method, path, body) {
-  if (body instanceof Blob) await requireAdmin();
-  return sendForJson(path, { method, body, role: "admin" });
+export async function jsonOf({ blob }) {
+  const text = await blob.text();
+  try {
+    return parseJson(text);
+  } catch {
+    throw new Problem("the reply is not JSON", { hint: "a proxy may have answered instead" });
+  }
 }
 
 export async function requireAdmin() {
   await send("ui/admin", { role: "admin" });
 }
 
-async function sendOnce(path, { method = "GET", body, type, background }, key) {
-  const headers = { ...(key && { authorization: key }), ...(type && { "content-type": type }) };
-  const signal = background ? AbortSignal.timeout(POLL_TIMEOUT_MS) : undefined;
-  const request = { method, body, headers, signal, cache: "no-store" };
-  let reply, content;
+async function sendOnce(path, { method = "GET", body, headers, signal, background }, key) {
+  const request = {
+    method,
+    body,
+    headers: { ...headers, ...(key && { authorization: key }) },
+    signal: background ? AbortSignal.timeout(POLL_TIMEOUT_MS) : signal,
+    cache: "no-store",
+  };
+  let reply, blob;
   try {
-    reply = await fetch(new URL(path, ROOT), request);
-    content = await reply.blob();
+    reply = await fetch(urlOf(path), request);
+    blob = await reply.blob();
   } catch {
     // A browser does not tell these causes apart.
     const hint = "or the file is past the server's size limit, or has changed since it was chosen";
     throw new Problem("the server is not answering", { hint: body instanceof Blob ? hint : "" });
   }
-  if (!reply.ok) throw readRefusal(reply.status, await content.text());
-  return content;
+  if (!reply.ok) throw readRefusal(reply.status, await blob.text());
+  return { blob, headers: reply.headers };
 }
 
 function readRefusal(status, text) {

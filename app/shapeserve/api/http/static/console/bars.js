@@ -1,4 +1,4 @@
-// One row of a tensor as bars: all of a short row, or the largest of a long one.
+// Values as bars.
 
 import { el, muted } from "./dom.js";
 import { formatCount, formatNumber } from "./format.js";
@@ -7,6 +7,7 @@ import { shareOfSpan } from "./scale.js";
 const MOST_IN_ORDER = 16;
 const LARGEST_SHOWN = 10;
 
+/** One row of a tensor: all of a short row, or the largest of a long one. */
 export function bars(length, valueAt, labels) {
   const numberAt = (at) => Number(valueAt(at));
   const isWhole = length <= MOST_IN_ORDER;
@@ -17,23 +18,8 @@ export function bars(length, valueAt, labels) {
   const origin = !isWhole && finite.some((number) => number < 0) ? least : 0;
   const [low, high] = [Math.min(origin, ...finite), Math.max(origin, ...finite)];
 
-  function row(at) {
-    const number = numberAt(at);
-    const bar = el("div", { class: at === largest[0] ? "mark top" : "mark" });
-    const ends = [origin, Number.isFinite(number) ? number : origin].map((end) =>
-      shareOfSpan(end, low, high),
-    );
-    bar.style.marginLeft = `${100 * Math.min(...ends)}%`;
-    bar.style.width = `${100 * Math.abs(ends[1] - ends[0])}%`;
-    const label = String(labels?.[at] ?? at);
-    return el(
-      "tr",
-      {},
-      el("th", { scope: "row", title: label }, el("span", {}, label)),
-      el("td", { class: "track" }, el("div", {}, bar)),
-      el("td", { title: String(valueAt(at)) }, formatNumber(valueAt(at))),
-    );
-  }
+  const row = (at) =>
+    barRow(String(labels?.[at] ?? at), valueAt(at), at === largest[0], { origin, low, high });
 
   const notes = [
     `The ${shown.length} largest of ${formatCount(length)}`,
@@ -44,6 +30,36 @@ export function bars(length, valueAt, labels) {
     el("table", { class: "bars" }, el("tbody", {}, shown.map(row))),
     !isWhole && muted(notes.filter(Boolean).join("; ")),
   ];
+}
+
+/** Each of `results` has a `label` and a `score`, and the best is first. A full bar is 1. */
+export function scoreBars(results) {
+  const finite = results.map(({ score }) => Number(score)).filter(Number.isFinite);
+  const scale = { origin: 0, low: Math.min(0, ...finite), high: Math.max(1, ...finite) };
+  const rows = results.map(({ label, score }, at) => barRow(label, score, at === 0, scale));
+  return el("table", { class: "bars scores" }, el("tbody", {}, rows));
+}
+
+export function bestOf(shown, all) {
+  const isCut = all?.length > shown.length;
+  return isCut && muted(`The best ${shown.length} of ${formatCount(all.length)} labels`);
+}
+
+function barRow(label, value, isTop, { origin, low, high }) {
+  const number = Number(value);
+  const bar = el("div", { class: isTop ? "mark top" : "mark" });
+  const ends = [origin, Number.isFinite(number) ? number : origin].map((end) =>
+    shareOfSpan(end, low, high),
+  );
+  bar.style.marginLeft = `${100 * Math.min(...ends)}%`;
+  bar.style.width = `${100 * Math.abs(ends[1] - ends[0])}%`;
+  return el(
+    "tr",
+    {},
+    el("th", { scope: "row", title: typeof label === "string" && label }, el("span", {}, label)),
+    el("td", { class: "track" }, el("div", {}, bar)),
+    el("td", { title: String(value) }, formatNumber(value)),
+  );
 }
 
 /** In one pass, since a row may have millions of elements. */

@@ -2,8 +2,11 @@
 
 import { button, el, form } from "./dom.js";
 
-/** Whether the user accepted. Cancel comes first, so it has the focus if there is no field. */
-export function ask({ title, content, accept, kind = "primary" }) {
+/**
+ * "accepted", "cancelled", or "withdrawn" if the user went elsewhere or `signal` fired.
+ * Cancel comes first, so it has the focus if there is no field.
+ */
+export function pose({ title, content, accept, kind = "primary", signal, outlastsPlace }) {
   const dialog = el("dialog", { "aria-label": title });
   const buttons = [button("Cancel", () => dialog.close()), el("button", { class: kind }, accept)];
   dialog.append(
@@ -15,16 +18,20 @@ export function ask({ title, content, accept, kind = "primary" }) {
       el("div", { class: "row end" }, buttons),
     ),
   );
+  const withdraw = () => dialog.close("withdrawn");
+  if (!outlastsPlace) addEventListener("hashchange", withdraw);
+  signal?.addEventListener("abort", withdraw);
   document.body.append(dialog);
   dialog.showModal();
   return new Promise((resolve) => {
     dialog.addEventListener("close", () => {
+      removeEventListener("hashchange", withdraw);
       dialog.remove();
-      resolve(dialog.returnValue === "accepted");
+      resolve(dialog.returnValue || "cancelled");
     });
   });
 }
 
-export function confirm(title, consequence, accept) {
-  return ask({ title, content: el("p", {}, consequence), accept, kind: "danger" });
+export async function ask(question) {
+  return (await pose(question)) === "accepted";
 }

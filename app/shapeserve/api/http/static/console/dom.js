@@ -39,6 +39,11 @@ export function field(label, control) {
   return el("label", { class: "field" }, el("span", {}, label), control);
 }
 
+export function checkbox(label, control) {
+  control.type = "checkbox";
+  return el("label", { class: "check" }, control, label);
+}
+
 export function option(value, text = value) {
   return el("option", { value }, text);
 }
@@ -47,15 +52,15 @@ export function muted(text) {
   return el("p", { class: "muted" }, text);
 }
 
-export function stateBadge(state) {
-  return el("span", { class: `state ${state}` }, state);
+export function stateBadge(state, text = state) {
+  return el("span", { class: `state ${state}` }, text);
 }
 
 /** Calls `render` only with what differs from last time, so that polling disturbs no one. */
 export function onChange(render) {
   let last;
   return (...values) => {
-    const now = JSON.stringify(values);
+    const now = JSON.stringify(values, (_, each) => (typeof each === "bigint" ? `${each}` : each));
     if (now === last) return;
     last = now;
     render(...values);

@@ -9,6 +9,8 @@ const MOST_HEIGHT_PX = 320;
 const LEAST_WIDTH_PX = 160;
 const LEAST_ROW_PX = 20;
 const MOST_CELL_PX = 44;
+const MOST_SIDE_WITHOUT_RINGS = 64; // past it, one pink cell is too small to find
+const MOST_RINGS = 50;
 // Lightness rises all the way, so the order can be read without telling hues apart.
 const RAMP = [
   [24, 36, 84],
@@ -19,10 +21,14 @@ const RAMP = [
 const NOT_FINITE = [226, 64, 122];
 const MOVES = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1] };
 
-export function heatMap(rows, columns, valueAt) {
-  const { low, high, notFinite } = survey(rows, columns, valueAt);
+/** `describe(row, column)` may give the words for the element that is pointed at. */
+export function heatMap(rows, columns, valueAt, describe) {
   const [height, width] = [rows, columns].map((size) => Math.min(size, MOST_PIXELS_A_SIDE));
+  const pixelOf = (row, column) =>
+    Math.floor((row * height) / rows) * width + Math.floor((column * width) / columns);
+  const { low, high, notFinite, flawed } = survey(rows, columns, valueAt, pixelOf);
   const canvas = paint(width, height, (y, x) => {
+    if (flawed.has(y * width + x)) return NaN; // whether or not the sample has that element
     const [row, column] = [(y * rows) / height, (x * columns) / width].map(Math.floor);
     return shareOfSpan(Number(valueAt(row, column)), low, high);
   });
@@ -35,22 +41,41 @@ export function heatMap(rows, columns, valueAt) {
   plane.style.minHeight = `${Math.min(rows * LEAST_ROW_PX, MOST_HEIGHT_PX / 2)}px`;
   plane.style.maxHeight = `${MOST_HEIGHT_PX}px`;
 
+  const [firstFlaw] = flawed.values();
+  if (Math.max(rows, columns) > MOST_SIDE_WITHOUT_RINGS && flawed.size <= MOST_RINGS) {
+    for (const [row, column] of flawed.values()) plane.append(ring(row / rows, column / columns));
+  }
+  const flaws = () =>
+    `${formatCount(notFinite)} here, the first at ${indexText(rows, ...firstFlaw)}`;
+
   const scale = low <= high && [
     formatNumber(low),
     paint(64, 1, (y, x) => x / 63),
     formatNumber(high),
   ];
-  const reading = reader(plane, rows, columns, valueAt);
+  const element = (row, column) => `${indexText(rows, row, column)} = ${valueAt(row, column)}`;
+  const reading = reader(plane, rows, columns, describe ?? element);
   return [
     plane,
     el("div", { class: "row scale" }, scale, reading),
     width * height < rows * columns && muted(`An even sample of ${size} is drawn`),
-    notFinite > 0 && muted(`Pink marks NaN or infinity: ${formatCount(notFinite)} here`),
+    notFinite > 0 && muted(`Pink marks NaN or infinity: ${flaws()}`),
   ];
 }
 
-function survey(rows, columns, valueAt) {
-  const found = { low: Infinity, high: -Infinity, notFinite: 0 };
+function indexText(rows, row, column) {
+  return `[${rows > 1 ? `${row}, ` : ""}${column}]`;
+}
+
+function ring(down, across) {
+  const node = el("div", { class: "ring" });
+  Object.assign(node.style, { top: `${100 * down}%`, left: `${100 * across}%` });
+  return node;
+}
+
+/** `flawed` has, for each pixel that stands for any, its first element that is not finite. */
+function survey(rows, columns, valueAt, pixelOf) {
+  const found = { low: Infinity, high: -Infinity, notFinite: 0, flawed: new Map() };
   for (let row = 0; row < rows; row++) {
     for (let column = 0; column < columns; column++) {
       const number = Number(valueAt(row, column));
@@ -59,6 +84,8 @@ function survey(rows, columns, valueAt) {
         found.high = Math.max(found.high, number);
       } else {
         found.notFinite += 1;
+        const pixel = pixelOf(row, column);
+        if (!found.flawed.has(pixel)) found.flawed.set(pixel, [row, column]);
       }
     }
   }
@@ -86,7 +113,7 @@ function colour(share) {
   });
 }
 
-function reader(plane, rows, columns, valueAt) {
+function reader(plane, rows, columns, describe) {
   const reading = el("output");
   const cursor = plane.appendChild(el("div", { class: "cursor" }));
   const within = (at, size) => Math.min(Math.max(Math.floor(at), 0), size - 1);
@@ -100,14 +127,17 @@ function reader(plane, rows, columns, valueAt) {
       height: `${100 / rows}%`,
       width: `${100 / columns}%`,
     });
-    fill(reading, `[${rows > 1 ? `${row}, ` : ""}${column}] = ${valueAt(row, column)}`);
+    fill(reading, describe(row, column));
+  }
+
+  function point({ clientX, clientY }) {
+    const { top, left, width, height } = plane.getBoundingClientRect();
+    read(((clientY - top) / height) * rows, ((clientX - left) / width) * columns);
   }
 
   plane.addEventListener("focus", () => read(row, column));
-  plane.addEventListener("pointermove", ({ clientX, clientY }) => {
-    const { top, left, width, height } = plane.getBoundingClientRect();
-    read(((clientY - top) / height) * rows, ((clientX - left) / width) * columns);
-  });
+  plane.addEventListener("pointerdown", point); // a tap has no move
+  plane.addEventListener("pointermove", point);
   plane.addEventListener("keydown", (event) => {
     if (!(event.key in MOVES)) return;
     event.preventDefault();

@@ -1,11 +1,10 @@
 // Try a model's hooks with text, JSON or a file.
 
-import { modelPath } from "./api.js";
 import { el, muted } from "./dom.js";
-import { parseJson } from "./json.js";
-import { textView, valuesView } from "./outputs.js";
-import { requestEditor } from "./request-editor.js";
-import { briefUrl, workbench } from "./workbench.js";
+import { jsonView, textView } from "./outputs.js";
+import { briefUrl } from "./reply.js";
+import { queryEditor, requestEditor } from "./request-editor.js";
+import { workbench } from "./workbench.js";
 
 const PICTURE = /^image\/(png|jpeg|gif|webp)\b/;
 
@@ -14,11 +13,14 @@ export function invokePanel(id) {
     label: "Text or JSON",
     placeholder: "Text or JSON for the hooks, or choose a file",
   });
+  const query = queryEditor("Query", "threshold=0.5&top=3");
   const request = () => {
     const body = editor.body();
-    return { path: modelPath(id, "invoke"), body, type: mediaType(body) };
+    const headers = { "content-type": mediaType(body) };
+    return { route: "invoke", query: query.parameters(), body, headers };
   };
-  return { node: workbench({ editor, request, show }) };
+  const fields = [editor.node, query.node];
+  return workbench({ id, fields, controls: editor.chooseFile, request, show });
 }
 
 function mediaType(body) {
@@ -35,9 +37,9 @@ function isJson(text) {
   }
 }
 
-async function show(blob) {
+async function show({ blob }) {
   if (PICTURE.test(blob.type)) return el("img", { src: briefUrl(blob), alt: "The hook's reply" });
   if (!/^text\/|json/.test(blob.type)) return muted(`The reply is ${blob.type || "binary"}.`);
   const text = await blob.text();
-  return blob.type.includes("json") && isJson(text) ? valuesView(parseJson(text)) : textView(text);
+  return blob.type.includes("json") && isJson(text) ? jsonView(text) : textView(text);
 }

@@ -1,6 +1,8 @@
 // JSON that keeps an int64 exact, and is laid out to suit tensors.
 
 const LONG_INTEGER = /(^|[\s,:[-])\d{16,}($|[\s,\]}])/;
+const STRING = /"[^"\\]*(?:\\.[^"\\]*)*"(\s*:)?/g;
+const LEAST_FOR_A_KEY = 16;
 
 export function parseJson(text) {
   // A reviver is many times slower, so only texts that may need one get it.
@@ -12,8 +14,18 @@ function keepDigits(key, value, context) {
   return rounded && /^-?\d+$/.test(context?.source) ? BigInt(context.source) : value;
 }
 
-/** Each innermost list is one line. Values past the first `most` are counted, not written. */
-export function formatJson(document, most = Infinity) {
+/** JSON text laid out afresh, with its keys in their own order. */
+export function reformatJson(text, most) {
+  // JavaScript would sort the keys that are numbers, so each gets a prefix for the while.
+  const marked = text.replace(STRING, (all, colon) => (colon ? `"_${all.slice(1)}` : all));
+  return formatJson(parseJson(marked), most, (key) => key.slice(1));
+}
+
+/**
+ * Each innermost list is one line. A list's values past the first `most` are counted, not written.
+ * Every key of an object is written, with at least the start of its value.
+ */
+export function formatJson(document, most = Infinity, nameOf = (key) => key) {
   let left = most;
 
   function write(value, indent) {
@@ -27,9 +39,12 @@ export function formatJson(document, most = Infinity) {
     const keys = isList ? [] : Object.keys(value);
     const parts = [];
     if (!items.length) left -= 1;
-    for (let at = 0; at < items.length && left > 0; at++) {
-      const key = isList ? "" : `${JSON.stringify(keys[at])}: `;
+    for (let at = 0; at < items.length && (left > 0 || !isList); at++) {
+      const key = isList ? "" : `${JSON.stringify(nameOf(keys[at]))}: `;
+      const lent = isList ? 0 : Math.max(LEAST_FOR_A_KEY - left, 0);
+      left += lent;
       parts.push(key + write(items[at], `${indent}  `));
+      left -= lent;
     }
     if (parts.length < items.length) parts.push(`… ${items.length - parts.length} more`);
     const isOneLine = !items.some(isContainer) || (isList && parts.length === 1);

@@ -15,6 +15,11 @@ export function authorization(role) {
   return key && `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}`;
 }
 
+/** Whether inference needs a key. With only an admin key set, it does not. */
+export function needsApiKey() {
+  return "api" in keys;
+}
+
 /** Whether one was entered. Calls that are refused together share a dialog. */
 export function askForKey(role, refusal) {
   asking[role] ??= enterKey(role, refusal).finally(() => delete asking[role]);
@@ -29,6 +34,7 @@ async function enterKey(role, refusal) {
     title: `${NAMES[role]} needed`,
     content: [problemBox(refusal, isRetry ? "bad" : "plain"), field(NAMES[role], input)],
     accept: "Continue",
+    outlastsPlace: true,
   });
   if (entered) keys[role] = input.value.trim();
   document.getElementById("forget-keys").hidden = !Object.keys(keys).length;

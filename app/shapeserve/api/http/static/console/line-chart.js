@@ -7,9 +7,10 @@ const ROUND_TOPS = [1, 1.5, 2, 3, 4, 5, 6, 8, 10];
 
 /**
  * Each of `series` is `{ name, kind, points }`, where a point is `[x, y]` and a y of null is a gap.
- * `kind` is a class of plots.css. The legend has each series' latest value.
+ * `kind` is a class of plots.css. The legend has each series' latest value, in the series' own
+ * `format` if it has one. `ageOf(x)` gives the words for a value that is no longer current.
  */
-export function lineChart({ title, series, from, to, fromText, toText, format }) {
+export function lineChart({ title, series, from, to, fromText, toText, format, ageOf }) {
   const values = series.flatMap(({ points }) => points.map(([, y]) => y).filter(Number.isFinite));
   const [least, most] = [Math.min(0, ...values), Math.max(0, ...values)];
   const bottom = least < 0 ? -roundUp(-least) : 0; // a graph's own loss may be negative
@@ -35,10 +36,12 @@ export function lineChart({ title, series, from, to, fromText, toText, format })
       { class: kind, "aria-hidden": "true" },
       texts.map((text) => el("span", {}, text)),
     );
-  const legend = series.map(({ name, kind, points }) => {
-    const [, latest] = points.findLast(([, y]) => Number.isFinite(y)) ?? [];
-    const value = latest !== undefined && [el("strong", {}, format(latest)), " "];
-    return el("span", { class: `key ${kind}` }, value, name);
+  const legend = series.map(({ name, kind, points, format: own = format }) => {
+    const [x, latest] = points.findLast(([, y]) => Number.isFinite(y) || y === Infinity) ?? [];
+    if (latest === undefined) return el("span", { class: `key ${kind}` }, name);
+    const age = ageOf?.(x);
+    const value = el(age ? "span" : "strong", {}, own(latest));
+    return el("span", { class: `key ${kind}` }, value, ` ${name}`, age && `, ${age}`);
   });
   return el(
     "figure",
@@ -71,5 +74,6 @@ function isDrawn(point) {
 
 function roundUp(value) {
   const power = 10 ** Math.floor(Math.log10(value));
-  return power * (ROUND_TOPS.find((top) => top * power >= value) ?? 10);
+  const top = power * (ROUND_TOPS.find((each) => each * power >= value) ?? 10);
+  return Number(top.toPrecision(2)); // 3 × 0.1 is not 0.3
 }

@@ -1,47 +1,30 @@
 // Keeps the page in step with the server.
 
-import { send, sendForJson } from "./api.js";
 import { button, el, fill, muted, onChange } from "./dom.js";
 import { messageBox, noticeBox, problemBox, sentence } from "./feedback.js";
-import { recordMetrics } from "./metrics.js";
+import { listing, onListing, refresh } from "./listing.js";
+import { pollMetrics, residentBytes, watch } from "./metrics.js";
 import { modelList } from "./model-list.js";
 import { modelView } from "./model-view.js";
 import { currentPlace, linkTo } from "./place.js";
-import { Problem } from "./problem.js";
+import { keepPolling } from "./polling.js";
 
-const LEAST_PAUSE_MS = 1000;
-const MOST_PAUSE_MS = 10_000;
-const PAUSE_FOR_EACH_MS_OF_POLL = 10; // so that a busy server, or one with many models, is spared
+const MOST_LISTING_PAUSE_MS = 10_000;
+const MOST_METRICS_PAUSE_MS = 60_000;
+const REDRAW_MS = 1000;
 const CONNECTION_STATES = { Connected: "ready", Locked: "loading", Offline: "failed" };
 
 const byId = (id) => document.getElementById(id);
-const list = modelList(refresh);
-let listing = null; // the last reply of GET /models
-let failure = null; // why the last one failed
+const list = modelList();
+const views = new Map(); // kept, so that edits outlast a look at another model
 let view = null;
-let refreshes = 0;
-let shownRefresh = 0;
-let lastPollMs = 0;
-
-async function refresh(background = true) {
-  const turn = ++refreshes;
-  try {
-    const reply = await sendForJson("models", { background });
-    if (turn < shownRefresh) return; // it was overtaken, and may be from before a change
-    [listing, failure, shownRefresh] = [reply, null, turn];
-  } catch (problem) {
-    if (!(problem instanceof Problem)) throw problem;
-    failure = problem;
-  }
-  render();
-}
 
 function render() {
+  const { models, notices, failure } = listing;
   const connection = failure?.isAboutAccess ? "Locked" : failure ? "Offline" : "Connected";
-  showConnection(connection, failure?.message, listing?.notices ?? []);
-  byId("sidebar").hidden = !listing;
-  if (!listing) return;
-  const { models } = listing;
+  showConnection(connection, failure?.message, notices);
+  byId("sidebar").hidden = !models;
+  if (!models) return;
   if (currentPlace().model === null && models.length) {
     const first = models.find((model) => model.state === "ready") ?? models[0];
     history.replaceState(null, "", linkTo(first.id));
@@ -49,8 +32,8 @@ function render() {
   const { model: id, tab } = currentPlace();
   const model = models.find((each) => each.id === id);
   list.update(models, id);
-  if (model && view?.id !== id) view = modelView(id, refresh);
-  if (!model) view = null;
+  if (model && !views.has(id)) views.set(id, modelView(id));
+  view = model ? views.get(id) : null;
   showContent(id, Boolean(model), models.length > 0);
   view?.update(model, tab);
 }
@@ -58,12 +41,14 @@ function render() {
 const showConnection = onChange((connection, reason, notices) => {
   byId("connection").className = `state ${CONNECTION_STATES[connection]}`;
   fill(byId("connection"), connection);
+  document.body.classList.toggle("out-of-touch", connection !== "Connected");
   const enterKey = button("Enter the API key", () => refresh(false), "primary");
+  const age = listing.heardAt ? `is as of ${listing.heardAt.toLocaleTimeString()}, and ` : "";
   fill(
     byId("alerts"),
-    connection === "Locked" && [problemBox(failure, "plain"), el("p", {}, enterKey)],
+    connection === "Locked" && [problemBox(listing.failure, "plain"), el("p", {}, enterKey)],
     connection === "Offline" &&
-      messageBox("bad", `${sentence(reason)}. This page may be out of date, and keeps trying.`),
+      messageBox("bad", `${sentence(reason)}. This page ${age}keeps trying.`),
     notices.map(noticeBox),
   );
 });
@@ -78,29 +63,35 @@ const showContent = onChange((id, exists, hasModels) => {
   fill(content, exists ? view.node : nothing);
   document.title = exists ? `${id} · Shapeserve` : "Shapeserve";
   if (hadFocus) content.focus();
+  if (!exists) return;
+  watch(id);
+  view.reopened();
 });
 
-async function poll() {
-  const started = performance.now();
-  try {
-    // Asking without the key would only fill the server's log with refusals.
-    if (document.hidden || failure?.isAboutAccess) return;
-    await refresh();
-    if (failure) return;
-    recordMetrics(await (await send("metrics", { background: true })).text());
-    await view?.poll();
-  } catch (problem) {
-    if (!(problem instanceof Problem)) throw problem; // the next refresh reports a lost server
-  } finally {
-    const took = performance.now() - started;
-    const pause = Math.min(took, lastPollMs) * PAUSE_FOR_EACH_MS_OF_POLL; // one slow poll is chance
-    lastPollMs = took;
-    setTimeout(poll, Math.min(Math.max(pause, LEAST_PAUSE_MS), MOST_PAUSE_MS));
-  }
+/** By the clock, so that figures are seen to age when no reading comes. */
+function redraw() {
+  if (document.hidden) return;
+  list.showMemory(residentBytes());
+  view?.redraw();
+}
+
+async function pollModels() {
+  // Asking without the key would only fill the server's log with refusals.
+  if (listing.failure?.isAboutAccess) return;
+  await refresh();
+  if (!listing.failure) await view?.poll();
+}
+
+async function pollTraffic(expectedSeconds) {
+  if (!listing.failure) await pollMetrics(expectedSeconds);
+  redraw();
 }
 
 fill(byId("sidebar"), list.node).hidden = true;
 byId("forget-keys").addEventListener("click", () => location.reload());
+onListing(render);
 await refresh(false);
 addEventListener("hashchange", render);
-poll();
+keepPolling(pollModels, MOST_LISTING_PAUSE_MS);
+keepPolling(pollTraffic, MOST_METRICS_PAUSE_MS);
+setInterval(redraw, REDRAW_MS);

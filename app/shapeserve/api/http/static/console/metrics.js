@@ -1,74 +1,97 @@
-// Turns successive readings of /metrics into each model's recent rates.
+// Turns successive readings of /metrics into the recent traffic of the models that were opened.
+
+import { send } from "./api.js";
+import { readCounters, readGauge } from "./counters.js";
+import { Problem } from "./problem.js";
 
 export const KEPT_SECONDS = 300;
 
-const SAMPLE =
-  /^shapeserve_(requests_total|request_seconds_\w+|batch_size_(?:sum|count))\{(.*)\} (\S+)$/gm;
-const LABEL = /(\w+)="((?:[^"\\]|\\.)*)"/g;
+const MOST_WATCHED = 8;
+const SLACK_SECONDS = 3;
 const TAIL = 0.95;
 
-const histories = new Map();
-let previous = null;
+const watched = new Map(); // by id: its latest `reading`, and the `intervals` between readings
+let resident = null;
 
-/** Points with `time`, `answered`, `failed`, `meanSeconds`, `tailSeconds` and `rows`. */
-export function historyOf(id) {
-  return histories.get(id) ?? [];
+export function now() {
+  return Date.now() / 1000;
 }
 
-export function recordMetrics(text) {
-  const reading = { time: Date.now() / 1000, models: readCounters(text) };
-  for (const id of histories.keys()) if (!reading.models.has(id)) histories.delete(id);
-  for (const [id, counters] of reading.models) {
-    const before = previous?.models.get(id);
+export function watch(id) {
+  const kept = watched.get(id) ?? { reading: null, intervals: [] };
+  watched.delete(id);
+  watched.set(id, kept);
+  if (watched.size > MOST_WATCHED) watched.delete(watched.keys().next().value);
+}
+
+/** Null if the latest reading failed. */
+export function residentBytes() {
+  return resident;
+}
+
+/** Each ends at its `time`. One with no `gains` is a gap, in which nothing is known. */
+export function intervalsOf(id) {
+  return (watched.get(id)?.intervals ?? []).filter(({ time }) => time > now() - KEPT_SECONDS);
+}
+
+export async function pollMetrics(expectedSeconds) {
+  let text;
+  try {
+    text = await (await send("metrics", { background: true })).blob.text();
+  } catch (problem) {
+    if (!(problem instanceof Problem)) throw problem;
+    resident = null;
+    return; // the figures show their age, and the list reports a lost server
+  }
+  resident = readGauge(text, "resident_bytes");
+  for (const [id, kept] of watched) {
+    const [before, after] = [kept.reading, { time: now(), counters: readCounters(text, id) }];
+    kept.reading = after;
     if (!before) continue;
-    const point = { time: reading.time, ...rates(before, counters, reading.time - previous.time) };
-    const recent = historyOf(id).filter(({ time }) => time > reading.time - KEPT_SECONDS);
-    histories.set(id, [...recent, point]);
+    const seconds = after.time - before.time;
+    const isLate = seconds > expectedSeconds + SLACK_SECONDS;
+    const gains = isLate ? null : gainsBetween(before.counters, after.counters);
+    kept.intervals = [...intervalsOf(id), { time: after.time, seconds, gains }];
   }
-  previous = reading;
 }
 
-/** For each model, its counters by name. A latency bucket's name is its bound, as a number. */
-function readCounters(text) {
-  const models = new Map();
-  for (const [, series, labelText, value] of text.matchAll(SAMPLE)) {
-    const { model, outcome, le } = readLabels(labelText);
-    let name = series;
-    if (outcome) name = outcome === "ok" ? "answered" : "failed";
-    if (le) name = le === "+Inf" ? Infinity : Number(le);
-    if (!models.has(model)) models.set(model, new Map());
-    const counters = models.get(model);
-    counters.set(name, (counters.get(name) ?? 0) + Number(value));
+/** Null if a counter fell, as it does when the server restarts. */
+function gainsBetween(before, after) {
+  const gains = new Map();
+  for (const [version, counters] of after) {
+    const earlier = before.get(version) ?? new Map();
+    if ([...earlier].some(([name, value]) => (counters.get(name) ?? 0) < value)) return null;
+    const gain = ([name, value]) => [name, value - (earlier.get(name) ?? 0)];
+    gains.set(version, new Map([...counters].map(gain)));
   }
-  return models;
+  return gains;
 }
 
-function readLabels(text) {
-  const unescaped = (value) => value.replace(/\\(.)/g, (_, next) => (next === "n" ? "\n" : next));
-  const pairs = [...text.matchAll(LABEL)].map(([, name, value]) => [name, unescaped(value)]);
-  return Object.fromEntries(pairs);
-}
-
-function rates(before, after, seconds) {
-  const gain = (name) => (after.get(name) ?? 0) - (before.get(name) ?? 0);
-  if ([...before.keys()].some((name) => gain(name) < 0)) return {}; // the server has restarted
-  const mean = (name) => gain(`${name}_sum`) / gain(`${name}_count`); // NaN, a gap, when idle
-  const bounds = [...after.keys()].filter((name) => typeof name === "number");
+/** What one version did over these intervals. A figure that is not known is NaN. */
+export function figuresOf(intervals, version) {
+  const known = intervals.filter(({ gains }) => gains);
+  const totals = new Map();
+  for (const { gains } of known) {
+    for (const [name, gain] of gains.get(version) ?? []) {
+      totals.set(name, (totals.get(name) ?? 0) + gain);
+    }
+  }
+  const isError = ([name, count]) => count > 0 && /^outcome (?!ok$)/.test(name);
+  const errors = [...totals].filter(isError).map(([name, count]) => [name.split(" ")[1], count]);
+  const mean = (name) => totals.get(`${name}_sum`) / totals.get(`${name}_count`);
   return {
-    answered: gain("answered") / seconds,
-    failed: gain("failed") / seconds,
+    seconds: known.reduce((sum, { seconds }) => sum + seconds, 0),
+    answered: totals.get("outcome ok") ?? 0,
+    failed: errors.reduce((sum, [, count]) => sum + count, 0),
+    errors,
     meanSeconds: mean("request_seconds"),
-    tailSeconds: quantile(bounds, bounds.map(gain)),
+    tailSeconds: tailBound([...totals].filter(([name]) => typeof name === "number")),
     rows: mean("batch_size"),
   };
 }
 
-/** As Prometheus estimates it: evenly spread within the bucket that holds it. */
-function quantile(bounds, counts) {
-  const rank = TAIL * counts.at(-1);
-  if (!rank) return NaN;
-  const at = counts.findIndex((count) => count >= rank);
-  const [from, below] = [bounds[at - 1] ?? 0, counts[at - 1] ?? 0];
-  if (bounds[at] === Infinity) return from;
-  return from + ((bounds[at] - from) * (rank - below)) / (counts[at] - below);
+/** The bound of the bucket that holds it. A histogram knows no more than that. */
+function tailBound(buckets) {
+  const rank = TAIL * (buckets.at(-1)?.[1] ?? 0);
+  return rank ? buckets.find(([, count]) => count >= rank)[0] : NaN;
 }

@@ -2,9 +2,10 @@
 
 import { bars } from "./bars.js";
 import { button, el, field, fill, muted } from "./dom.js";
+import { noticeBox } from "./feedback.js";
 import { formatCount } from "./format.js";
 import { heatMap } from "./heat-map.js";
-import { formatJson } from "./json.js";
+import { formatJson, reformatJson } from "./json.js";
 import { shapeText } from "./specs.js";
 
 const MOST_VALUES = 2000;
@@ -21,13 +22,20 @@ export function outputViews(outputs, specs) {
     );
 }
 
-export function valuesView(value) {
-  return textView(formatJson(value, MOST_VALUES));
+export function jsonView(text) {
+  return textView(reformatJson(text, MOST_VALUES));
 }
 
 export function textView(text) {
-  const shown = text.length > MOST_CHARACTERS ? `${text.slice(0, MOST_CHARACTERS)}…` : text;
-  return el("pre", { tabindex: 0 }, shown);
+  const cut = `Only the first ${formatCount(MOST_CHARACTERS)} characters are shown.`;
+  return [
+    el("pre", { tabindex: 0 }, text.slice(0, MOST_CHARACTERS)),
+    text.length > MOST_CHARACTERS && muted(cut),
+  ];
+}
+
+function valuesView(value) {
+  return textView(formatJson(value, MOST_VALUES));
 }
 
 function valueView(name, value, labels) {
@@ -95,9 +103,10 @@ function sliced(shape, shownAxes, draw, title = (axis) => `Axis ${axis}`) {
   const fields = shape.map((size, axis) => {
     if (size < 2 || shownAxes.includes(axis)) return null;
     const oninput = ({ target }) => {
-      if (!target.validity.valid) return;
-      index[axis] = target.valueAsNumber;
-      fill(content, draw(index));
+      index[axis] = target.validity.valid ? target.valueAsNumber : null;
+      const bad = index.indexOf(null);
+      const advice = `${title(bad)} takes a whole number from 0 to ${shape[bad] - 1}.`;
+      fill(content, bad < 0 ? draw(index) : noticeBox(advice));
     };
     const limits = { min: 0, max: size - 1, required: true };
     const input = el("input", { type: "number", value: 0, ...limits, oninput });

@@ -1,64 +1,61 @@
 // Try a request with tensors, from the generated example or from a file.
 
-import { modelPath, sendForJson } from "./api.js";
-import { button, el, fill, onChange, option } from "./dom.js";
+import { modelPath, sendForJson, withQuery } from "./api.js";
+import { button, el, fill, onChange } from "./dom.js";
 import { problemBox } from "./feedback.js";
-import { formatJson, parseJson } from "./json.js";
-import { outputViews } from "./outputs.js";
+import { formatJson } from "./json.js";
 import { requestEditor } from "./request-editor.js";
+import { tensorReply } from "./tensor-reply.js";
 import { workbench } from "./workbench.js";
 
 const MOST_EDITED_BYTES = 200_000;
 
 export function predictPanel(id) {
   const editor = requestEditor({ label: "Request", accept: ".json,.npy,.npz", asText: smallJson });
-  const version = el("select", { "aria-label": "Version", onchange: () => loadExample() });
   const exampleProblem = el("div", { "aria-live": "polite" });
   let model;
   let example = "";
   let latestExample = 0;
 
-  const path = (route) =>
-    modelPath(id, route) + (version.value && `?${new URLSearchParams({ version: version.value })}`);
-
   async function loadExample(overwrite = false) {
     const turn = ++latestExample;
-    try {
-      const text = formatJson(await sendForJson(path("example")));
-      if (turn < latestExample) return;
-      if (overwrite || editor.body() === example) editor.setText(text);
-      example = text;
-      fill(exampleProblem);
-    } catch (problem) {
-      // They did not run, but they show the shapes to fill in.
-      if (problem.inputs && (overwrite || editor.body() === example)) {
-        editor.setText((example = formatJson({ inputs: problem.inputs })));
-      }
-      fill(exampleProblem, problemBox(problem));
-    }
+    const path = withQuery(modelPath(id, "example"), { version: bench.version() || undefined });
+    // Inputs that did not run still show the shapes to fill in.
+    const [body, problem] = await sendForJson(path).then(
+      (reply) => [reply, null],
+      (refusal) => [refusal.inputs && { inputs: refusal.inputs }, refusal],
+    );
+    if (turn < latestExample) return;
+    fill(exampleProblem, problem && problemBox(problem));
+    if (!body) return;
+    const isUntouched = editor.body() === example;
+    example = formatJson(body);
+    if (overwrite || isUntouched) editor.setText(example);
   }
 
   // The text goes as it was typed, so JavaScript rounds no integer in it.
-  const request = () => ({ path: path("predict"), body: editor.body() });
-
-  async function show(blob) {
-    const reply = parseJson(await blob.text());
-    return outputViews(reply.outputs, reply.version === model.version ? model.outputs : []);
+  function request() {
+    const body = editor.body();
+    const type = body instanceof File ? "application/octet-stream" : "application/json";
+    return { route: "predict", body, headers: { "content-type": type } };
   }
 
-  const followModel = onChange((versions) => {
-    const chosen = version.value;
-    const each = versions.toReversed().map((number) => option(number, `Version ${number}`));
-    fill(version, option("", "Serving version"), each);
-    version.value = versions.includes(chosen) ? chosen : "";
-    version.hidden = versions.length < 2;
-    loadExample();
+  const bench = workbench({
+    id,
+    fields: [editor.node, exampleProblem],
+    controls: [editor.chooseFile, button("Use the example", () => loadExample(true))],
+    request,
+    show: (reply) => tensorReply(reply, model),
+    onVersion: loadExample,
   });
+  const followModel = onChange(() => loadExample());
 
-  const controls = [button("Use the example", () => loadExample(true)), version, exampleProblem];
-  const node = workbench({ editor, controls, request, show });
-  const update = (latest) => followModel((model = latest).versions, model.inputs);
-  return { node, update };
+  function update(latest) {
+    bench.update((model = latest));
+    followModel(model.version, model.inputs);
+  }
+
+  return { node: bench.node, update };
 }
 
 /** Anything else, such as NumPy's files or UTF-16, is for the server to read. */

@@ -9,3 +9,7 @@ export class Problem extends Error {
     return this.status === 401 || this.status === 403;
   }
 }
+
+export function insist(condition, message, hint) {
+  if (!condition) throw new Problem(message, { hint });
+}

@@ -1,18 +1,11 @@
 // The body of a request: text to edit, or a file that is sent as it is.
 
-import { button, el, fill } from "./dom.js";
+import { button, el, field, fill } from "./dom.js";
 import { formatBytes } from "./format.js";
 
 /** `asText(file)` may give a file's text, which then goes into the editor. */
 export function requestEditor({ label, placeholder, accept, asText }) {
-  const text = el("textarea", {
-    "aria-label": label,
-    placeholder,
-    spellcheck: "false",
-    onkeydown: (event) => {
-      if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) text.form.requestSubmit();
-    },
-  });
+  const text = el("textarea", { "aria-label": label, placeholder, spellcheck: "false" });
   const chosen = el("div", { class: "chosen-file", hidden: true });
   const picker = el("input", { type: "file", accept, hidden: true, onchange: pick });
   let file = null;
@@ -35,6 +28,7 @@ export function requestEditor({ label, placeholder, accept, asText }) {
     file = picked;
     text.hidden = file !== null;
     chosen.hidden = file === null;
+    text.dispatchEvent(new Event("input", { bubbles: true }));
   }
 
   function setText(content) {
@@ -48,4 +42,11 @@ export function requestEditor({ label, placeholder, accept, asText }) {
     body: () => file ?? text.value,
     setText,
   };
+}
+
+/** Query parameters, as they are written in a URL. */
+export function queryEditor(label, placeholder) {
+  const input = el("input", { placeholder, autocomplete: "off", spellcheck: "false" });
+  const parameters = () => Object.fromEntries(new URLSearchParams(input.value.trim()));
+  return { node: field(label, input), parameters };
 }

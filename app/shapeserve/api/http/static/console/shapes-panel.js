@@ -1,39 +1,43 @@
 // Edit the inputs' dims, see the outputs that they would give, and apply them as a resize.
 
-import { modelPath, sendAsAdmin, sendForJson } from "./api.js";
-import { button, el, field, fill, form, muted, onChange, submitButton } from "./dom.js";
-import { changeBox, outcome, problemBox } from "./feedback.js";
-import { Problem } from "./problem.js";
+import { modelPath, sendForJson } from "./api.js";
+import { button, el, field, fill, form, muted, onChange } from "./dom.js";
+import { noticeBox, problemBox } from "./feedback.js";
+import { resize, undoResize } from "./shape-changes.js";
 import { dimsOf, readSpec, specTable } from "./specs.js";
 
 const TYPING_PAUSE_MS = 200;
 const HELP =
   "A dim is a size such as 8, a range such as 1..32, or -1 for any. " +
-  "After a resize, requests of other shapes are refused.";
-// What a refusal's hint may ask the user to say.
-const CHOICES = [
-  { key: "force", value: true, label: "Force the resize" },
-  { key: "row_by_row", value: true, label: "Answer each row alone" },
-  { key: "row_by_row", value: false, label: "Use the graph's own answer" },
-];
+  "Dims of one name change together. Nothing is resized until you apply it.";
 
-export function shapesPanel(id, refresh) {
-  const fields = el("div", { class: "stack", oninput: previewSoon });
+export function shapesPanel(id) {
+  const fields = el("div", { class: "stack", oninput: edited });
   const preview = el("div", { "aria-live": "polite" });
-  const result = outcome();
-  let model, editors, timer;
+  const notice = el("div", { "aria-live": "polite" });
+  let model, timer;
+  let editors = [];
   let latestPreview = 0;
+  let ownChanges = 0;
 
   function startOver() {
+    const losesEdits = !ownChanges && editors.some((each) => each.isEdited());
+    fill(notice, losesEdits && noticeBox("The model's shapes changed, and replaced your edits."));
     editors = model.inputs.filter((spec) => !spec.kind).map(editor);
     fill(fields, editors.length ? editors.map(({ node }) => node) : muted("No input is a tensor."));
     showPreview();
   }
 
-  // Inputs that are left out follow the others where they share a dim's name.
   const editedSpecs = () => editors.filter((each) => each.isEdited()).map((each) => each.spec());
 
-  function previewSoon() {
+  function edited({ target }) {
+    // The server takes what two dims of one name have in common, so one left behind would hold.
+    for (const other of target.dataset.dim ? fields.querySelectorAll("input") : []) {
+      if (other !== target && other.dataset.dim === target.dataset.dim) other.value = target.value;
+    }
+    fill(notice);
+    latestPreview += 1;
+    preview.ariaBusy = "true";
     clearTimeout(timer);
     timer = setTimeout(showPreview, TYPING_PAUSE_MS);
   }
@@ -44,7 +48,7 @@ export function shapesPanel(id, refresh) {
       (outputs) => specTable(outputs, "Predicted outputs"),
       problemBox,
     );
-    if (turn === latestPreview) fill(preview, shown);
+    if (turn === latestPreview) fill(preview, shown).ariaBusy = null;
   }
 
   async function previewOutputs() {
@@ -54,56 +58,48 @@ export function shapesPanel(id, refresh) {
     return (await sendForJson(modelPath(id, "shapes"), { method: "POST", body })).outputs;
   }
 
-  async function change(method, body, done) {
-    const reply = await sendAsAdmin(method, modelPath(id, "resize"), body);
-    await refresh();
-    startOver();
-    return changeBox(done, reply);
+  async function own(changing) {
+    ownChanges += 1;
+    if (await changing) startOver();
+    ownChanges -= 1;
   }
 
-  const resizeWith = (options) =>
-    result.run("Resizing…", async () => {
-      const inputs = editedSpecs();
-      if (!inputs.length) throw new Problem("no dim has been edited");
-      try {
-        return await change("POST", JSON.stringify({ inputs, ...options }), "Resized.");
-      } catch (problem) {
-        const choices = CHOICES.filter(({ key }) => problem.hint?.includes(key)).map(
-          ({ key, value, label }) => button(label, () => resizeWith({ ...options, [key]: value })),
-        );
-        return [problemBox(problem), choices.length > 0 && el("div", { class: "row" }, choices)];
-      }
-    });
-  const apply = () => resizeWith({});
-  const reset = () =>
-    result.run("Resetting…", () => change("DELETE", undefined, "Back to the file's own shapes."));
-
+  const apply = () => own(resize(id, model.inputs, editedSpecs, own));
+  const reset = () => own(undoResize(id));
   const node = el(
     "div",
     { class: "columns" },
     form(
       { class: "stack" },
-      apply,
+      showPreview,
       el("h2", {}, "Input dims"),
+      notice,
       fields,
       muted(HELP),
-      el("div", { class: "row" }, submitButton("Apply resize"), button("Reset", reset)),
-      result.node,
+      el("div", { class: "row" }, button("Apply resize", apply, "primary"), button("Reset", reset)),
     ),
     el("div", { class: "stack" }, el("h2", {}, "Outputs with these dims"), preview),
   );
-  const followSignature = onChange(startOver);
-  const update = (latest) => followSignature((model = latest).inputs, model.outputs);
+  const followInputs = onChange(startOver);
+  const followOutputs = onChange(showPreview);
+
+  function update(latest) {
+    model = latest;
+    followInputs(model.inputs);
+    followOutputs(model.outputs);
+  }
+
   return { node, update };
 }
 
 function editor(spec) {
-  const isRanked = spec.shape !== null;
+  const isRanked = Boolean(spec.shape);
   const dims = isRanked ? dimsOf(spec) : [{ text: "", name: "dims, with commas between" }];
-  const inputs = dims.map(({ text }) =>
+  const inputs = dims.map(({ text, name }) =>
     el("input", {
       value: text,
       class: isRanked && "dim",
+      "data-dim": isRanked && name,
       autocomplete: "off",
       spellcheck: "false",
     }),

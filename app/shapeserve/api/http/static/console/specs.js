@@ -20,6 +20,11 @@ export function specTable(specs, label) {
   return el("div", { class: "specs" }, table);
 }
 
+/** On one line, such as `a [N, 5], b [N, 5]`. */
+export function shapesText(specs) {
+  return specs.map((spec) => `${spec.name} ${shapeText(spec)}`).join(", ");
+}
+
 /** Each dim's `text` and `name`. */
 export function dimsOf({ shape, shape_range, dim_names }) {
   const ranges = [...(shape_range ?? [])];
@@ -57,7 +62,7 @@ function typeText({ dtype, kind, optional }) {
 }
 
 export function shapeText(spec) {
-  if (spec.shape === null) return "any rank";
+  if (!spec.shape) return "any rank";
   const dims = dimsOf(spec).map(({ text, name }) => {
     if (!name) return text;
     return text === FREE ? name : `${name}=${text}`;

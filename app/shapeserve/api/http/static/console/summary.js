@@ -2,34 +2,48 @@
 
 import { el, stateBadge } from "./dom.js";
 import { messageBox, noticeBox, sentence } from "./feedback.js";
+import { hasFailure, hasSignature, isServing, isSplit } from "./model.js";
 import { specTable } from "./specs.js";
 
-export function isServing(model) {
-  return model.outputs.length > 0;
-}
-
 export function summary(model) {
-  const tags = [`version ${model.version}`, model.device, model.provider];
-  if (model.encrypted) tags.push("encrypted");
+  const shares = Object.entries(model.split).map(([version, share]) => `${share}% to ${version}`);
+  const tags = [
+    model.version && `version ${model.version}`,
+    isSplit(model) && `split: ${shares.join(", ")}`,
+    model.shadow && `shadow ${model.shadow}`,
+    model.task,
+    model.device,
+    model.provider,
+    model.precision?.mode,
+    model.encrypted && "encrypted",
+  ];
   const heading = el(
     "div",
     { class: "row heading" },
     el("h1", {}, model.id),
-    stateBadge(model.state),
-    tags.map((tag) => tag && el("span", { class: "tag" }, tag)),
+    healthBadge(model),
+    tags.filter(Boolean).map((tag) => el("span", { class: "tag" }, tag)),
   );
   return [
     heading,
     model.reason && failure(model),
     model.notices?.map(noticeBox),
     model.cpu_operators?.length > 0 && noticeBox(`On the CPU: ${model.cpu_operators.join(", ")}`),
-    isServing(model) && signature(model),
+    hasSignature(model) && signature(model),
   ];
+}
+
+/** A model that serves on after a failed load is not plain green. */
+export function healthBadge(model) {
+  const { state } = model;
+  if (state === "failed") return stateBadge(state);
+  if (hasFailure(model)) return stateBadge("failed", `${state}, load failed`);
+  return model.notices?.length ? stateBadge("warning", `${state}, notice`) : stateBadge(state);
 }
 
 function failure(model) {
   const title = isServing(model)
-    ? "The default version failed to load, so another is serving"
+    ? "The default version failed to load, so an earlier one is serving"
     : "This model failed to load";
   return messageBox("bad", el("strong", {}, title), el("p", {}, sentence(model.reason)));
 }
@@ -44,11 +58,12 @@ function signature(model) {
     { class: "card signature", "aria-label": "Signature" },
     part("Inputs", specTable([...model.inputs, ...defaults], "Inputs")),
     part("Outputs", specTable(model.outputs, "Outputs")),
-    part(
-      "Batching",
-      verdict(batching.enabled ? "On" : "Off", batching.reason),
-      padding && verdict(padding.enabled ? "Padding on" : "Padding off", padding.reason),
-      resize && verdict(`Resized, ${resize.method.replaceAll("_", " ")}`, resize.reason),
-    ),
+    batching &&
+      part(
+        "Batching",
+        verdict(batching.enabled ? "On" : "Off", batching.reason),
+        padding && verdict(padding.enabled ? "Padding on" : "Padding off", padding.reason),
+        resize && verdict(`Resized, ${resize.method.replaceAll("_", " ")}`, resize.reason),
+      ),
   );
 }

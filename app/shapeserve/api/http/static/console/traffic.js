@@ -1,37 +1,34 @@
 // A model's live plots: throughput, latency and batch size.
 
+import { WHOLE_MODEL } from "./counters.js";
 import { el } from "./dom.js";
-import { formatNumber, formatSeconds } from "./format.js";
-import { lineChart } from "./line-chart.js";
-import { historyOf, KEPT_SECONDS } from "./metrics.js";
-
-const SPANS_SECONDS = [30, 60, 120, KEPT_SECONDS];
+import { formatMeasure, formatSeconds } from "./format.js";
+import { formatBound, liveChart } from "./live-chart.js";
+import { figuresOf, intervalsOf } from "./metrics.js";
 
 export function traffic(id) {
-  const history = historyOf(id);
-  const to = history.at(-1)?.time ?? 0;
-  const watched = to - (history[0]?.time ?? 0);
-  const span = SPANS_SECONDS.find((seconds) => seconds >= watched);
-  const fromText = span < 60 ? `${span} s ago` : `${span / 60} min ago`;
-  const line = (name, kind, key) => ({ name, kind, points: history.map((p) => [p.time, p[key]]) });
-  const chart = (title, format, ...series) => {
-    const plot = lineChart({ title, format, series, from: to - span, to, fromText, toText: "now" });
-    return el("div", { class: "card" }, plot);
-  };
-  const rounded = (value) => formatNumber(value, 3);
+  const intervals = intervalsOf(id);
+  const line = (name, kind, value, format) => ({ name, kind, value, format, version: WHOLE_MODEL });
+  const chart = (title, format, ...lines) =>
+    el("div", { class: "card" }, liveChart(title, intervals, format, lines.filter(Boolean)));
   return [
     chart(
       "Throughput",
-      rounded,
-      line("requests/s", "first", "answered"),
-      ...(history.some(({ failed }) => failed) ? [line("errors/s", "alarm", "failed")] : []),
+      formatMeasure,
+      line("requests/s", "first", ({ answered, seconds }) => answered / seconds),
+      figuresOf(intervals, WHOLE_MODEL).failed > 0 &&
+        line("errors/s", "alarm", ({ failed, seconds }) => failed / seconds),
     ),
     chart(
       "Latency",
       formatSeconds,
-      line("mean", "first", "meanSeconds"),
-      line("p95", "second", "tailSeconds"),
+      line("mean", "first", ({ meanSeconds }) => meanSeconds),
+      line("p95", "second", ({ tailSeconds }) => tailSeconds, formatBound),
     ),
-    chart("Batch size", rounded, line("rows/run", "first", "rows")),
+    chart(
+      "Batch size",
+      formatMeasure,
+      line("rows/run", "first", ({ rows }) => rows),
+    ),
   ];
 }

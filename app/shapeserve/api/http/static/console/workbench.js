@@ -1,53 +1,85 @@
-// Runs a request that the user wrote, and shows the reply with its time, size and a download.
+// A request that the user writes, beside its reply.
 
-import { send } from "./api.js";
-import { button, el, form, muted, submitButton } from "./dom.js";
-import { noticeBox, outcome } from "./feedback.js";
-import { formatBytes, formatSeconds } from "./format.js";
-
-const MOST_SHOWN_BYTES = 64e6; // parsed, it takes several times as much
-const RELEASE_MS = 60_000;
+import { modelPath, withQuery } from "./api.js";
+import { copyButtons } from "./copying.js";
+import { el, fill, form, onChange, option, submitButton } from "./dom.js";
+import { isSplit } from "./model.js";
+import { Problem } from "./problem.js";
+import { replyView } from "./reply.js";
 
 /**
- * The editor and its reply, side by side. `request()` gives the path, the body and its media type,
- * and `show(blob)` gives the nodes for a reply that is small enough to show.
+ * `request()` gives the `route`, the `body` or `json`, and perhaps a `query`, `headers` and a
+ * `saveAs` name. It throws a Problem if the fields make no request. `show` and `keep` are the
+ * reply's, and `onVersion` is called when another version is chosen.
  */
-export function workbench({ editor, controls, request, show }) {
-  const result = outcome(el("div", { class: "blank" }, muted("Run a request to see its reply.")));
-  const run = () => result.run("Running…", () => sendAndShow(request(), show));
-  const buttons = el("div", { class: "row" }, submitButton("Run"), editor.chooseFile, controls);
-  return el(
+export function workbench({ id, fields, controls, request, show, keep, onVersion }) {
+  const version = el("select", { "aria-label": "Version", onchange: () => onVersion?.() });
+  const reply = replyView(show, keep);
+  const copying = copyButtons(wholeRequest);
+  let model;
+
+  function wholeRequest() {
+    const { route, query, json, ...rest } = request();
+    const named = query?.version || version.value || undefined;
+    const path = withQuery(modelPath(id, route), { ...query, version: named });
+    const asJson = json && {
+      body: JSON.stringify(json),
+      headers: { "content-type": "application/json" },
+    };
+    return { path, json, version: named, ...rest, ...asJson };
+  }
+
+  function changed() {
+    let current = null;
+    try {
+      current = wholeRequest();
+    } catch (problem) {
+      if (!(problem instanceof Problem)) throw problem;
+    }
+    reply.compare(current, model);
+    copying.compare(current);
+  }
+
+  // A chosen version that is deleted stays chosen, or another would answer in its place unnoticed.
+  const offer = onChange((versions, isShared) => {
+    const chosen = version.value;
+    const isGone = chosen !== "" && !versions.includes(chosen);
+    fill(
+      version,
+      option("", isShared ? "As the split chooses" : "Serving version"),
+      versions.toReversed().map((number) => option(number, `Version ${number}`)),
+      isGone && option(chosen, `Version ${chosen} (deleted)`),
+    );
+    version.value = chosen;
+    version.hidden = versions.length < 2 && !isGone;
+  });
+
+  function update(latest) {
+    model = latest;
+    offer(model.versions, isSplit(model));
+    changed();
+  }
+
+  const run = () => reply.run(wholeRequest);
+
+  function onkeydown(event) {
+    if (event.key !== "Enter" || !(event.ctrlKey || event.metaKey)) return;
+    event.preventDefault();
+    run();
+  }
+
+  const node = el(
     "div",
     { class: "columns" },
-    form({ class: "stack" }, run, el("h2", {}, "Request"), editor.node, buttons),
-    el("section", { class: "stack", "aria-label": "Reply" }, el("h2", {}, "Reply"), result.node),
-  );
-}
-
-async function sendAndShow({ path, ...options }, show) {
-  const started = performance.now();
-  const blob = await send(path, { method: "POST", ...options });
-  const facts = `${formatSeconds((performance.now() - started) / 1000)} · ${formatBytes(blob.size)}`;
-  const tooLarge = noticeBox("This reply is too large to show here. Download it instead.");
-  const footer = [el("span", { class: "muted" }, facts), button("Download", () => download(blob))];
-  return [
-    // Of all this, a screen reader should announce only the footer.
-    el(
-      "div",
-      { class: "stack", "aria-live": "off" },
-      blob.size > MOST_SHOWN_BYTES ? tooLarge : await show(blob),
+    form(
+      { class: "stack", oninput: changed, onkeydown },
+      run,
+      el("h2", {}, "Request"),
+      fields,
+      el("div", { class: "row" }, submitButton("Run"), controls, version),
+      copying.node,
     ),
-    el("div", { class: "row apart" }, footer),
-  ];
-}
-
-/** A URL for the blob, which lasts long enough to load or to save it. */
-export function briefUrl(blob) {
-  const url = URL.createObjectURL(blob);
-  setTimeout(() => URL.revokeObjectURL(url), RELEASE_MS);
-  return url;
-}
-
-function download(blob) {
-  el("a", { href: briefUrl(blob), download: "reply" }).click(); // the browser adds the extension
+    el("section", { class: "stack", "aria-label": "Reply" }, el("h2", {}, "Reply"), reply.node),
+  );
+  return { node, update, run, version: () => version.value };
 }
