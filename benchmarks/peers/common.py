@@ -14,11 +14,11 @@ Tensors = dict[str, np.ndarray]
 
 
 class Engine:
-    def __init__(self) -> None:
+    def __init__(self, model: str = SETUP.model) -> None:
         options = ort.SessionOptions()
         options.intra_op_num_threads = SETUP.threads
         options.add_session_config_entry("session.intra_op.allow_spinning", str(int(SETUP.spin)))
-        self.session = ort.InferenceSession(SETUP.model, options, ["CPUExecutionProvider"])
+        self.session = ort.InferenceSession(model, options, ["CPUExecutionProvider"])
         print(SETUP.loaded_line, flush=True)
 
     def run(self, feeds: Tensors) -> np.ndarray:

@@ -44,7 +44,8 @@ def install(peer: Peer) -> None:
     receipt.write_text(contents)
 
 
-def start(peer: Peer, config: Config, workload: Workload, exam: Exam) -> Server:
+def start(peer: Peer, config: Config, workload: Workload, exam: Exam, **more: object) -> Server:
+    """`more` is added to what the peer's script is told."""
     port = free_port()
     setup = asdict(config) | {
         "port": port,
@@ -53,6 +54,7 @@ def start(peer: Peer, config: Config, workload: Workload, exam: Exam) -> Server:
         "inputs": {name: _spec(array) for name, array in workload.feeds.items()},
         "output": _spec(exam.answers[0]),
         "loaded_line": _LOADED_LINE,
+        **more,
     }
 
     def ready(server: Server) -> bool:

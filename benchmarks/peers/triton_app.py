@@ -20,19 +20,38 @@ def tensor(kind: str, name: str, spec: dict) -> str:
     return f'{kind} {{ name: "{name}" data_type: {TYPES[spec["dtype"]]} dims: {dims} }}'
 
 
-def write_repository() -> None:
-    lines = [
-        'backend: "python"',
-        *(tensor("input", name, spec) for name, spec in SETUP["inputs"].items()),
-        tensor("output", "output", SETUP["output"]),
-        f"instance_group {{ count: {SETUP['workers']} kind: KIND_CPU }}",
-    ]
+def interface(output: dict) -> list[str]:
+    inputs = [tensor("input", name, spec) for name, spec in SETUP["inputs"].items()]
+    batch = SETUP["batch"] if SETUP["batch"] > 1 else 0
+    return [*inputs, tensor("output", "output", output), f"max_batch_size: {batch}"]
+
+
+def write_config(id: str, lines: list[str]) -> None:
+    Path("models", id, "1").mkdir(parents=True)
+    Path("models", id, "config.pbtxt").write_text("\n".join(lines))
+
+
+def write_model(id: str, output: dict) -> None:
+    lines = ['backend: "python"', f"instance_group {{ count: {SETUP['workers']} kind: KIND_CPU }}"]
     if SETUP["batch"] > 1:  # with no delay: a batch is whatever queued during the last one
-        lines += [f"max_batch_size: {SETUP['batch']}", "dynamic_batching {}"]
-    Path("models/model/1").mkdir(parents=True)
-    Path("models/model/config.pbtxt").write_text("\n".join(lines))
+        lines.append("dynamic_batching {}")
+    write_config(id, [*lines, *interface(output)])
     for link, script in ("model.py", "triton_model.py"), ("common.py", "common.py"):
-        Path("models/model/1", link).symlink_to(Path(__file__).with_name(script))
+        Path("models", id, "1", link).symlink_to(Path(__file__).with_name(script))
+
+
+def write_ensemble(steps: dict[str, list]) -> None:
+    """Each step is a file and the width of its output. All take the ensemble's input shape."""
+    names, lines = ["x", *list(steps)[:-1], "output"], []
+    for at, (id, (_, width)) in enumerate(steps.items()):
+        write_model(id, SETUP["output"] | {"shape": [1, width]})
+        lines.append(
+            f'step {{ model_name: "{id}" model_version: -1 '
+            f'input_map {{ key: "x" value: "{names[at]}" }} '
+            f'output_map {{ key: "output" value: "{names[at + 1]}" }} }}'
+        )
+    scheduling = ["ensemble_scheduling {", *lines, "}"]
+    write_config("model", ['platform: "ensemble"', *interface(SETUP["output"]), *scheduling])
 
 
 def link_backend() -> None:
@@ -45,7 +64,10 @@ def link_backend() -> None:
 
 
 if __name__ == "__main__":
-    write_repository()
+    if "steps" in SETUP:
+        write_ensemble(SETUP["steps"])
+    else:
+        write_model("model", SETUP["output"])
     link_backend()
     os.environ.update(
         PATH=f"{Path(sys.executable).parent}:{os.environ['PATH']}",

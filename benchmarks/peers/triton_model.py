@@ -1,12 +1,13 @@
 """The model that Triton's Python backend loads."""
 
 import triton_python_backend_utils as triton
-from common import Engine
+from common import SETUP, Engine
 
 
 class TritonPythonModel:
     def initialize(self, arguments: dict) -> None:
-        self._engine = Engine()
+        step = getattr(SETUP, "steps", {}).get(arguments["model_name"])
+        self._engine = Engine(step[0]) if step else Engine()
 
     def execute(self, requests: list) -> list:
         feeds = [{each.name(): each.as_numpy() for each in r.inputs()} for r in requests]

@@ -153,3 +153,20 @@ def test_kubectl_would_be_given_the_secret_and_the_files_that_the_manifests_need
     keys = re.findall(r"--from-literal=([\w-]+)=[0-9a-f]{64}", create)
     assert keys == list(SECRETS[create.removeprefix("create secret generic ").split()[0]])
     assert {(ROOT / file).is_file() for file in shlex.split(apply)[2::2]} == {True}
+
+
+def test_the_state_table_pairs_inputs_with_outputs_by_name_and_by_pattern(serve, tmp_path):
+    model = graph(
+        """(float[1] x, float[1] h, float[P] "past_key_values.0")
+            => (float[Q] y, float[1] hn, float[Q] "present.0") {
+            hn = Add(x, h)
+            "present.0" = Concat <axis = 0> ("past_key_values.0", hn)
+            y = Identity("present.0")
+        }"""
+    )
+    (folder_of(tmp_path, m=model) / "m.toml").write_text(example("docs/streams.md", "[state]"))
+    server = serve(tmp_path)
+
+    server.predict("m", [1], sequence={"id": 1, "start": True})
+
+    assert output(server.predict("m", [2], sequence={"id": 1})).tolist() == [1, 3]

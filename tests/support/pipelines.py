@@ -21,6 +21,16 @@ DIGITS_SO_FAR = graph(
     ten=np.float64(10),
 )
 DIGITS_STATE = '[state]\nseen = "next"\n'
+# Adds `x` to its sum one at a time, so a step takes as long as the caller likes.
+SLOW_COUNTER = graph(
+    """(int64 x, float sum) => (float total, float next) <bool go = {1}> {
+        total = Loop(x, go, sum) <body = turn (int64 i, bool on, float so_far)
+            => (bool more, float after) {
+                one = Constant <value = float {1}> ()  more = Identity(on)  after = Add(so_far, one)
+        }>
+        next = Identity(total)
+    }"""
+)
 
 
 def gru(hidden=4, width=3, batch="batch", other="batch"):

@@ -16,7 +16,16 @@ from websockets.sync.client import connect
 
 from shapeserve import Client, Settings, create_app, errors
 from tests.support.graphs import SLOW, floats, graph, identity
-from tests.support.pipelines import COUNTER, COUNTER_STATE, carried, gru, with_settings
+from tests.support.pipelines import (
+    COUNTER,
+    COUNTER_STATE,
+    DIGITS_SO_FAR,
+    DIGITS_STATE,
+    SLOW_COUNTER,
+    carried,
+    gru,
+    with_settings,
+)
 from tests.support.server import Server, eventually, folder_of, output, refusal
 
 KEY = "a key/with signs"
@@ -30,6 +39,7 @@ AUDIO = graph(
 
 
 def models_in(folder):
+    with_settings(folder_of(folder, digits=DIGITS_SO_FAR), digits=DIGITS_STATE)
     folder_of(folder, counter=COUNTER, gru=gru(), audio=AUDIO, words=identity("string"), slow=SLOW)
     return with_settings(
         folder, counter=COUNTER_STATE, audio=COUNTER_STATE, gru='[state]\nh = "hn"'
@@ -248,3 +258,40 @@ def test_an_embedded_app_has_it_too(tmp_path):
             for expected in 1, 2:
                 stream.send_json({"inputs": [[1]]})
                 assert total(stream.receive_json()) == expected
+
+
+def test_a_step_that_is_like_earlier_ones_has_its_deadline_and_its_errors_too(serve, tmp_path):
+    folder = with_settings(folder_of(tmp_path, slow=SLOW_COUNTER), slow=COUNTER_STATE)
+    server = serve(folder, "--timeout-seconds", 1)
+
+    with opened(server, "slow") as stream:
+        answers = [ask(stream, np.int64(x).tobytes()) for x in (1, 1, 1, 10**12, 1)]
+        assert answers.pop(3)["code"] == "deadline_exceeded"
+        assert [answer["outputs"]["total"]["data"] for answer in answers] == [1, 2, 3, 4]
+        stream.send(np.int64(10**12).tobytes())
+    eventually(lambda: server.metric("requests_total", outcome="abandoned") == 1)
+
+    with opened(server, "slow") as stream:
+        for _ in range(3):
+            ask(stream, np.int64(1).tobytes())
+        server.post("/models/slow/unload")
+        assert ask(stream, np.int64(1).tobytes())["code"] == "not_found"
+
+
+def test_messages_of_every_kind_keep_their_order_however_they_are_sent(server):
+    rng, expected = np.random.default_rng(0), 0
+
+    with opened(server, "digits", max_queue=None) as stream:
+        for _ in range(150):
+            digits = rng.integers(1, 10, rng.integers(1, 4)).tolist()
+            for at, digit in enumerate(digits):
+                restart = {"sequence": {"start": True}} if at == 0 and expected > 1e9 else {}
+                x = [digit] * rng.integers(1, 3)
+                is_text = restart or rng.random() < 0.5
+                stream.send(
+                    json.dumps({"inputs": x, **restart}) if is_text else np.float64(x).tobytes()
+                )
+            expected *= expected <= 1e9
+            for digit in digits:
+                expected = 10 * expected + digit
+                assert json.loads(stream.recv(30))["outputs"]["y"]["data"] == [expected]

@@ -230,3 +230,11 @@ def test_what_only_a_model_has_is_refused_with_a_reason(server):
         server.post("/models/both/versions/1/promote"),
     ):
         assert "is a pipeline" in refusal(reply, 409, "invalid_state")["error"]
+
+
+def test_the_general_route_in_the_docs_starts_with_an_id_and_a_body_that_fit(server):
+    operation = server.get("/openapi.json").json()["paths"]["/models/{id}/predict"]["post"]
+    examples = operation["requestBody"]["content"]["application/json"]["examples"]
+    id, body = operation["parameters"][0]["example"], next(iter(examples.values()))["value"]
+
+    assert server.post(f"/models/{id}/predict", json=body).status_code == 200

@@ -198,6 +198,10 @@ def test_a_change_with_a_stale_etag_is_refused(server):
         refusal(reply, 412, "precondition_failed")
     assert server.put("/models/tagged", content=scale(3), headers={"if-match": "*"}).is_success
     assert server.put("/models/new", content=scale(3), headers={"if-match": "*"}).status_code == 412
+    only_new = [
+        server.put("/models/new", content=scale(3), headers={"if-none-match": "*"}) for _ in "12"
+    ]
+    assert [reply.status_code for reply in only_new] == [200, 412]
 
 
 @pytest.mark.parametrize("query", ["staged=true", "Stage=true", "stage=true&stage=false", "stage="])

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from tests.support.graphs import graph
-from tests.support.pipelines import COUNTER, COUNTER_STATE, sequence, with_settings
+from tests.support.pipelines import COUNTER, COUNTER_STATE, SLOW_COUNTER, sequence, with_settings
 from tests.support.server import eventually, folder_of, output, refusal
 
 COUNTS_TWICE = graph(
@@ -22,16 +22,6 @@ COUNTS_TWICE = graph(
 GROWS = graph(
     """(float[T] x, float[P] past) => (int64[1] length, float[Q] present) {
         present = Concat <axis = 0> (past, x)  length = Shape(present)
-    }"""
-)
-# Adds `x` to its sum one at a time, so a step takes as long as the caller likes.
-SLOW_COUNTER = graph(
-    """(int64 x, float sum) => (float total, float next) <bool go = {1}> {
-        total = Loop(x, go, sum) <body = turn (int64 i, bool on, float so_far)
-            => (bool more, float after) {
-                one = Constant <value = float {1}> ()  more = Identity(on)  after = Add(so_far, one)
-        }>
-        next = Identity(total)
     }"""
 )
 
@@ -161,3 +151,30 @@ def test_state_is_limited_in_bytes(serve, tmp_path):
     assert "--max-state-bytes" in refusal(grow("c", 30, start=True), 503, "overloaded")["error"]
     assert output(grow("a", 20, end=True), "length").item() == 110
     assert output(grow("c", 30, start=True), "length").item() == 30
+
+
+@pytest.mark.parametrize("route", ["/predict", "/v2/models/counter/infer"])
+def test_steps_that_differ_only_in_their_ids_stay_apart(serve, tmp_path, route):
+    server = serve(with_settings(folder_of(tmp_path, counter=COUNTER), counter=COUNTER_STATE))
+
+    def step(id, x, start=False):
+        flags = {"start": True} if start else {}
+        body = {"inputs": [[x]], "sequence": {"id": id, **flags}}
+        if "v2" in route:
+            parameters = {f"sequence_{key}": value for key, value in body["sequence"].items()}
+            body = {"inputs": [{"name": "x", "data": [[x]]}], "parameters": parameters}
+        reply = server.post(route, json=body)
+        outputs = reply.json().get("outputs")
+        return (
+            np.ravel((outputs[0] if "v2" in route else outputs["total"])["data"])[0]
+            if outputs
+            else reply
+        )
+
+    ids = [1, 12, 21, "a", "a.1", "b-1", "01", "é", 'a"1']
+    for id in ids:
+        step(id, 0, start=True)
+
+    for count in range(1, 5):
+        assert [step(id, x) for x, id in enumerate(ids)] == [count * x for x in range(len(ids))]
+        assert [step(id, 1).status_code for id in (2, "c", 1.5)] == [404, 404, 400]

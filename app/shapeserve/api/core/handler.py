@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Iterable
 from functools import partial
 from time import perf_counter
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from shapeserve.api.core.cpu_budget import CpuBudget
 from shapeserve.api.core.forwarding import forward
@@ -47,10 +47,14 @@ class Processor(Protocol):
     async def postprocess(self, results: Tensors) -> Any: ...
 
 
-class OwnTemplate(Protocol):
-    """Lets the fast path decode and answer later requests that are like one call's."""
+class Reader(Protocol):
+    def read(self, body: Body) -> Tensors | None:
+        """The feeds, if the body is like the one that this was made from."""
 
-    def read(self, body: Body) -> Tensors | None: ...
+
+@runtime_checkable
+class OwnTemplate(Reader, Protocol):
+    """Lets the fast path decode and answer later requests that are like one call's."""
 
     def write(self, results: Tensors) -> bytes | None: ...
 
@@ -250,22 +254,15 @@ class Handler:
         call, servable, feeds, outputs, processor = prepared
         started = perf_counter()
         results = await request.run(servable, feeds, outputs)
-        if (step := request.step) is None:
-            self.offer_to_shadow(call, servable, feeds, results, started)
-            return await self.respond(request, call, servable, results, processor)
-        reply = await self.respond(request, call, servable, results, processor)
-        size = step.check_room()
-        await request.confirm(reply)
-        step.commit(size)
-        step.end()
-        return reply
+        self.offer_to_shadow(call, servable, feeds, results, started)
+        return await self.respond(request, call, servable, results, processor)
 
     def offer_to_shadow(
         self, call: Call, servable: Servable, feeds: Tensors, results: Tensors, started: float
     ) -> None:
         entry = self._manager.entries.get(servable.id)
         report = entry.plan.traffic.report if entry and call.version is None else None
-        if report and self._shadows.has_room(report):
+        if report and not servable.is_stateful and self._shadows.has_room(report):
             seconds = perf_counter() - started
             self._shadows.offer(servable.id, report, call.for_shadow(feeds, results), seconds)
 
@@ -277,7 +274,7 @@ class Handler:
         results: Tensors,
         processor: Processor | None = None,
     ) -> Reply:
-        """Postprocess and encode."""
+        """Postprocess and encode. Only then does a step of a sequence count."""
         if (size := size_of(results)) > self._limits.max_tensor_bytes:
             self._check_sizes(servable, results)
         if size > SMALL_BYTES:
@@ -288,6 +285,10 @@ class Handler:
             started = meter.passed(Stage.POSTPROCESS, started)
         reply = await self.budget.run("encode", size, partial(call.encode, servable, results))
         meter.passed(Stage.ENCODE, started)
+        if (step := request.step) is not None:
+            size = step.check_room()
+            await request.confirm(reply)
+            step.commit(size)
         return reply.in_pieces_if_long()
 
     def _check_sizes(self, servable: Servable, results: Tensors) -> None:

@@ -73,6 +73,15 @@ class PendingStep:
         )
         return servable
 
+    def begin_at_once(self, sequence: Sequence) -> None:
+        """For a sequence that has started, and that no other step holds."""
+        self._sequence, request = sequence, self._request
+        request.use(sequence.lease.renew())
+        request.step, request.sequence = (
+            self,
+            SequenceStep(sequence.id, False, False, sequence.state),
+        )
+
     def _require_same(self, servable: Servable, version: str | None) -> None:
         if self._place is None:
             self._sequences.require_served(servable.id)
@@ -90,6 +99,7 @@ class PendingStep:
         request = self._request
         if self._sequence and request.sequence and request.lease:
             self._sequences.commit(self._sequence, request.sequence, size, request.lease)
+        self.end()
 
     def end(self) -> None:
         self._request.step = self._request.sequence = None

@@ -30,6 +30,7 @@ from shapeserve.api.core.request_context import SMALL_BYTES, Admission, ClientGo
 from shapeserve.api.core.task_request import deadline_exceeded
 from shapeserve.api.fastpath.body_buffer import BodyBuffer
 from shapeserve.api.fastpath.header_cache import END_OF_HEAD, MAX_HEAD_BYTES, Head, parse_head
+from shapeserve.api.fastpath.step_templates import StepTemplates
 from shapeserve.api.fastpath.template_cache import Template, TemplateCache, Timing
 from shapeserve.api.http.connection import UNCOUNTED_BYTES, Connection, header_lines
 from shapeserve.api.services import Services
@@ -97,11 +98,16 @@ class _Traffic:
 
 class FastPath(Connection):
     _templates: ClassVar[TemplateCache]
+    _step_templates: ClassVar[StepTemplates]
     _traffic: ClassVar[_Traffic] = _Traffic()
 
     @classmethod
     def serving(cls, services: Services) -> type[Connection]:
-        shared = {"services": services, "_templates": TemplateCache(services.manager)}
+        shared = {
+            "services": services,
+            "_templates": TemplateCache(services.manager),
+            "_step_templates": StepTemplates(services.manager, services.sequences),
+        }
         return type(cls.__name__, (cls,), shared)
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -199,18 +205,22 @@ class FastPath(Connection):
     def _start(self, request: _Request, body: Body) -> None:
         self._is_alone = self._traffic.is_alone(self, request.started)
         if matched := self._templates.match(request.head, body, request):
-            template, servable, feeds, has_shadow = matched
-            request.lease = servable.acquire()
-            self._shortcut = template, servable, feeds if has_shadow else None
+            template, served, feeds, has_shadow = matched
+            servable: Servable = served
+            request.lease = served.acquire()
             request.model, request.version = servable.id, servable.version
-            request.seconds, request.due = template.seconds, perf_counter() + template.seconds
-            if template.has_terms:
-                request.priority = template.call.priority
-                request.stated_deadline = request.due if template.is_deadline_stated else None
-            self._submit(request, servable, feeds, template.outputs, self._end_shortcut)
+        elif step := self._step_templates.begin(request.head, body, request):
+            (template, servable, feeds), has_shadow = step, False
         else:
             self._steps = self._take_every_step(request, body)
             self._resume(None)
+            return
+        self._shortcut = template, servable, feeds if has_shadow else None
+        request.seconds, request.due = template.seconds, perf_counter() + template.seconds
+        if template.has_terms:
+            request.priority = template.call.priority
+            request.stated_deadline = request.due if template.is_deadline_stated else None
+        self._submit(request, servable, feeds, template.outputs, self._end_shortcut)
 
     async def _take_every_step(self, request: _Request, body: Body) -> Reply:
         request.body = body
@@ -218,7 +228,8 @@ class FastPath(Connection):
         if isinstance(prepared, Reply):
             return prepared
         timing = Timing(request.seconds, request.stated_deadline is not None)
-        self._templates.learn(request.head, body, prepared, timing)
+        templates = self._step_templates if prepared.servable.is_stateful else self._templates
+        templates.learn(request.head, body, prepared, timing)
         return await self._handler.run(request, prepared)
 
     def _end_shortcut(self, outcome: Outcome) -> None:
@@ -230,7 +241,12 @@ class FastPath(Connection):
             return
         if feeds is not None:
             self._handler.offer_to_shadow(template.call, servable, feeds, outcome, request.started)
-        if template.reply and (body := template.reply.write(outcome)):
+        try:
+            body = template.quick_reply(request, outcome)
+        except ShapeserveError as error:
+            self._reply(request, *error_reply(request.fail(error)))
+            return
+        if body:
             self._reply(request, body, JSON_HEADERS, 200)
         else:
             self._steps = self._respond(request, template, servable, outcome)

@@ -8,9 +8,9 @@ import weakref
 from collections import deque
 from typing import NamedTuple, TypeAlias
 
-from shapeserve.api.core.handler import OwnTemplate, Prepared
+from shapeserve.api.core.handler import OwnTemplate, Prepared, Reader
 from shapeserve.api.core.replies import JSON_HEADERS, Reply
-from shapeserve.api.core.request_context import SMALL_BYTES
+from shapeserve.api.core.request_context import SMALL_BYTES, RequestContext
 from shapeserve.api.fastpath.header_cache import Head
 from shapeserve.serving.lifecycle.manager import ModelManager
 from shapeserve.serving.pipelines.served_pipeline import Served
@@ -32,7 +32,7 @@ class Timing(NamedTuple):
 class Template:
     def __init__(
         self,
-        request: RequestTemplate | RawTemplate | OwnTemplate,
+        request: Reader | OwnTemplate,
         prepared: Prepared,
         timing: Timing,
     ) -> None:
@@ -42,9 +42,16 @@ class Template:
         self.servable = weakref.ref(prepared.servable)  # a replaced model must be freed
         # It fits only results of the shapes that it saw.
         self.reply: ReplyTemplate | OwnTemplate | None = (
-            None if isinstance(request, RequestTemplate | RawTemplate) else request
+            request if isinstance(request, OwnTemplate) else None
         )
         self._has_replied = self.reply is not None
+
+    def quick_reply(self, request: RequestContext, results: Tensors) -> bytes | None:
+        """None if it needs the general encoder. Raises if a step's state cannot be kept."""
+        body = self.reply.write(results) if self.reply else None
+        if body and (step := request.step) is not None:
+            step.commit(step.check_room())
+        return body
 
     def learn_reply(self, reply: Reply, results: Tensors) -> None:
         is_small_json = reply.headers == JSON_HEADERS and size_of(results) <= SMALL_BYTES
@@ -90,9 +97,7 @@ class TemplateCache:
     def learn(self, head: Head, body: Body, prepared: Prepared, timing: Timing) -> None:
         """A template is made from the second request of its kind, since many kinds come once."""
         call, servable, feeds, *_ = prepared
-        if servable.is_stateful:
-            return  # a step must wait for its turn
-        is_text = _is_short_text(head, body)
+        is_text = is_short_text(head, body)
         if is_text and not call.is_repeatable:
             self._learn_own(head, body, prepared, timing)
         kind = RequestTemplate if is_text else RawTemplate
@@ -134,12 +139,12 @@ class TemplateCache:
         self._latest.clear()
 
 
-def _is_short_text(head: Head, body: Body) -> bool:
+def is_short_text(head: Head, body: Body) -> bool:
     return len(body) <= SMALL_BYTES and not head.is_framed and body.startswith(b"{")
 
 
 def _outline(head: Head, body: Body) -> tuple[bytes, bytes | int]:
     """What requests that fit one template have in common."""
-    if _is_short_text(head, body):
+    if is_short_text(head, body):
         return head.template_key, bytes(body.translate(None, NOT_PUNCTUATION))
     return head.template_key, len(body)

@@ -14,7 +14,7 @@ from shapeserve.api.core.replies import Events, LongBody, Reply
 from shapeserve.api.http.asgi_request import AsgiRequest
 from shapeserve.api.services import Services
 from shapeserve.errors import InvalidRequest, quote, suggest
-from shapeserve.serving.lifecycle.admin import Admin
+from shapeserve.serving.lifecycle.admin import ABSENT, Admin
 from shapeserve.wire.json_text import parse_generally
 
 REQUEST_KEY = "shapeserve.request"
@@ -58,6 +58,8 @@ async def _refuse_unknown_parameters(routed: Request) -> None:
 
 
 async def _changer(server: Server, routed: Request) -> Admin:
+    if routed.headers.get("if-none-match") == "*":
+        return server.admin.expecting([ABSENT])
     etags = ",".join(given := routed.headers.getlist("if-match")).split(",")
     # A proxy that compresses replies marks their ETags as weak.
     return server.admin.expecting(

@@ -56,6 +56,10 @@ async def openapi(request: Request, server: Server) -> Response:
         for served, example in models.items()
         if example
     }
+    if examples := _media(paths["/predict"]["post"])["examples"]:
+        by_id = paths["/models/{id}/predict"]["post"]
+        _media(by_id)["examples"] = examples
+        by_id["parameters"][0]["example"] = next(iter(examples))
     own_paths = {
         f"/models/{quote(served.id, safe='')}/predict": _model_path(
             served, example, paths["/predict"]

@@ -1,10 +1,11 @@
 """Read one message of a stream: a predict body, or the raw samples of one input."""
 
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from shapeserve.api.core.handler import Call
+from shapeserve.api.core.handler import Call, Reader
 from shapeserve.api.core.replies import Reply
 from shapeserve.api.core.request_context import RequestContext
 from shapeserve.api.native.predict import NativeCall, npz_reply, outputs_reply
@@ -12,13 +13,14 @@ from shapeserve.api.v2.rest import decode_raw
 from shapeserve.api.websocket.handshake import INPUT_PREFIX
 from shapeserve.errors import InvalidRequest, quote
 from shapeserve.serving.servable import Servable
-from shapeserve.tensors.dtypes import parse_dtype
+from shapeserve.tensors.dtypes import Array, parse_dtype
 from shapeserve.tensors.signature import Signature, Tensors, TensorSpec
 from shapeserve.wire import Body
 from shapeserve.wire.json_tensors import decode_value
 from shapeserve.wire.json_text import parse_generally
 from shapeserve.wire.limits import Limits
 from shapeserve.wire.numpy_files import NUMPY_MAGIC, is_plain
+from shapeserve.wire.templates import RequestTemplate
 
 _PCM16 = parse_dtype("int16")
 _PCM16_SCALE = 1 / 32768
@@ -43,12 +45,21 @@ class StreamOptions:
         if encoding not in (None, "pcm16"):
             raise InvalidRequest(f"the only encoding is pcm16, got {quote(encoding)}")
         self.is_pcm16 = encoding is not None
-        self.is_always_raw = self.is_pcm16 or "raw" in query
+        self._is_always_raw = self.is_pcm16 or "raw" in query
         self._raw = signature.input(query["raw"][0]) if "raw" in query else None
         if self.is_pcm16 and self.raw_input().dtype.kind != "float":
             raise InvalidRequest(
                 f"pcm16 gives floats from -1 to 1, and the input is {self.raw_input()}"
             )
+
+    def is_raw(self, binary: Body) -> bool:
+        return self._is_always_raw or not binary.startswith(NUMPY_MAGIC)
+
+    def raw_feeds(self, samples: Array) -> Tensors:
+        spec = self.raw_input()
+        if self.is_pcm16:
+            samples = (samples * np.float32(_PCM16_SCALE)).astype(spec.dtype.numpy, copy=False)
+        return {**self.constants, spec.name: samples}
 
     def raw_input(self) -> TensorSpec:
         if self._raw is None:
@@ -77,9 +88,7 @@ class BodyCall(NativeCall):
     @classmethod
     def for_body(cls, request: RequestContext, body: Body) -> type[Call]:
         assert isinstance(request, Message)
-        if request.is_text or (body.startswith(NUMPY_MAGIC) and not request.options.is_always_raw):
-            return cls
-        return RawCall
+        return RawCall if not request.is_text and request.options.is_raw(body) else cls
 
     def __init__(
         self, request: RequestContext, body: Body, model: str | None, version: str | None
@@ -99,6 +108,33 @@ class BodyCall(NativeCall):
             return npz_reply(results)
         return super().encode(servable, results)
 
+    def reader(self, body: bytes, signature: Signature, feeds: Tensors) -> Reader | None:
+        if self._is_binary or self.sequence is not None or not self.is_repeatable:
+            return None
+        template = RequestTemplate.learn(body, signature, feeds)
+        return template and _JsonReader(template, self._options.constants)
+
+
+class _JsonReader(NamedTuple):
+    template: RequestTemplate
+    constants: Tensors
+
+    def read(self, body: Body) -> Tensors | None:
+        feeds = self.template.read(body)
+        return feeds and self.constants | feeds
+
+
+class _RawReader(NamedTuple):
+    options: StreamOptions
+    size: int
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    def read(self, body: Body) -> Tensors | None:
+        if len(body) != self.size or not self.options.is_raw(body):
+            return None
+        return self.options.raw_feeds(np.ndarray(self.shape, self.dtype, body))
+
 
 class RawCall(Call):
     def __init__(
@@ -109,12 +145,16 @@ class RawCall(Call):
         self._body, self._options, self.outputs = body, request.options, request.options.outputs
 
     def decode(self, servable: Servable) -> Tensors:
-        options, block = self._options, memoryview(self._body)
-        spec = options.raw_input()
-        if not options.is_pcm16:
-            return options.constants | {spec.name: decode_raw(block, spec)}
-        samples = decode_raw(block, replace(spec, dtype=_PCM16)) * np.float32(_PCM16_SCALE)
-        return options.constants | {spec.name: samples.astype(spec.dtype.numpy, copy=False)}
+        body, self._body = self._body, b""
+        spec = self._options.raw_input()
+        sent = replace(spec, dtype=_PCM16) if self._options.is_pcm16 else spec
+        return self._options.raw_feeds(decode_raw(memoryview(body), sent))
+
+    def reader(self, body: bytes, signature: Signature, feeds: Tensors) -> Reader | None:
+        array = feeds[self._options.raw_input().name]
+        dtype = _PCM16.numpy if self._options.is_pcm16 else array.dtype
+        is_number = dtype.kind in "iuf" and array.size * dtype.itemsize == len(body)
+        return _RawReader(self._options, len(body), array.shape, dtype) if is_number else None
 
     def encode(self, servable: Servable, results: Tensors) -> Reply:
         return outputs_reply(servable, results)

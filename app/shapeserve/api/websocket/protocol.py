@@ -5,9 +5,12 @@ from typing import Any, ClassVar
 
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 from websockets.frames import CloseCode
+from websockets.http11 import Request
+from websockets.protocol import State
 
 from shapeserve.api.http.connection import UNCOUNTED_BYTES
 from shapeserve.api.services import Services
+from shapeserve.api.websocket.shortcut import EXTENSION, Shortcut
 
 MAX_MESSAGE_BYTES = 16 << 20
 
@@ -16,6 +19,7 @@ _MAX_FRAGMENTS = 1 << 14
 
 class WebSocketConnection(WebSocketsSansIOProtocol):
     services: ClassVar[Services]
+    shortcut: Shortcut | None = None
 
     @classmethod
     def serving(cls, services: Services) -> type["WebSocketConnection"]:
@@ -24,10 +28,13 @@ class WebSocketConnection(WebSocketsSansIOProtocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
         self._unread = self._held_bytes = 0
+        self._is_awaited = False  # whether the app has dealt with all that it was given
         self._stalled: asyncio.TimerHandle | None = None
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
+        if self.shortcut is not None:
+            self.shortcut.close()
         self._count_bytes()
         if self._stalled is not None:
             self._stalled.cancel()
@@ -41,12 +48,33 @@ class WebSocketConnection(WebSocketsSansIOProtocol):
         elif len(self.frames) > _MAX_FRAGMENTS:
             self._fail(CloseCode.MESSAGE_TOO_BIG, f"a message has at most {_MAX_FRAGMENTS} frames")
 
+    def handle_connect(self, event: Request) -> None:
+        super().handle_connect(event)
+        if self.services.settings.fast_lane and not self.close_sent:
+            self.scope["extensions"][EXTENSION] = self  # type: ignore[assignment]
+
+    def send_text(self, text: bytes) -> None:
+        if not self.transport.is_closing() and self.conn.state is State.OPEN:
+            self.conn.send_text(text)
+            self.transport.write(b"".join(self.conn.data_to_send()))
+
     def send_receive_event_to_app(self) -> None:
+        is_next = self._is_awaited and self.queue.empty() and self.writable.is_set()
+        shortcut = (
+            self.shortcut if is_next and len(self.frames) == 1 and not self.close_sent else None
+        )
+        if shortcut and shortcut.take(bytes(self.frames[0]), self.curr_msg_data_type == "text"):
+            self.frames = []
+            return
         self._unread += sum(map(len, self.frames))
         super().send_receive_event_to_app()
 
     async def receive(self) -> Any:
-        message = await super().receive()
+        self._is_awaited = True
+        try:
+            message = await super().receive()
+        finally:
+            self._is_awaited = False
         if self.queue.empty():
             self._unread = 0
             if self._held_bytes:

@@ -2,8 +2,11 @@
 
 import asyncio
 import re
-from contextlib import suppress
+from collections.abc import Callable, Coroutine
+from contextlib import nullcontext, suppress
+from functools import partial
 from time import perf_counter
+from typing import Any
 
 from starlette.types import Message as Event
 from starlette.types import Receive, Scope, Send
@@ -11,9 +14,10 @@ from starlette.types import Receive, Scope, Send
 from shapeserve.api.auth import Peer
 from shapeserve.api.core.handler import Route
 from shapeserve.api.core.replies import JSON_HEADERS, LongBody, Reply, error_reply
-from shapeserve.api.core.request_context import ClientGone, Target
+from shapeserve.api.core.request_context import ClientGone, RequestContext, Target
 from shapeserve.api.core.sequence_options import sequence_options
 from shapeserve.api.core.task_request import TaskRequest
+from shapeserve.api.fastpath.template_cache import Timing
 from shapeserve.api.services import Services
 from shapeserve.api.websocket.handshake import (
     SUBPROTOCOL,
@@ -22,6 +26,7 @@ from shapeserve.api.websocket.handshake import (
     with_offered_key,
 )
 from shapeserve.api.websocket.messages import BodyCall, Message, StreamOptions
+from shapeserve.api.websocket.shortcut import EXTENSION, Shortcut
 from shapeserve.errors import RequestTimeout
 from shapeserve.serving.pipelines.served_pipeline import takes_no_tensors
 from shapeserve.serving.sequences.sequences import Sequence
@@ -74,6 +79,8 @@ class Stream:
         self.peer = Peer(address, server, scope.get("scheme", "ws"))
         self.target = Target("GET", scope["path"])
         self._ahead: asyncio.Future[Event] | None = None  # read during a slow step
+        self._shortcut: Shortcut | None = None
+        self._is_answering, self._answered_at = False, perf_counter()
 
     async def serve(self, model: str) -> None:
         await self._receive()
@@ -90,6 +97,8 @@ class Stream:
                 await self._accept([(b"x-model-version", sequence.lease.servable.version.encode())])
                 await self._answer_all(sequence, options)
         finally:
+            if self._shortcut is not None:
+                self._shortcut.close()
             self.services.sequences.close(sequence)
             if self._ahead is not None:
                 self._ahead.cancel()
@@ -129,36 +138,60 @@ class Stream:
     async def _answer_all(self, sequence: Sequence, options: StreamOptions) -> None:
         servable = sequence.lease.servable
         route = Route(BodyCall, PATH, servable.id, servable.version)
+        if socket := (self._scope.get("extensions") or {}).get(EXTENSION):
+            new_request = partial(_Request, self)
+            self._shortcut = Shortcut(self.services, socket, sequence, new_request, self._answer)
         try:
             async with asyncio.timeout(None) as timeout:
-                alarm = _IdleAlarm(timeout, sequence.idle_seconds)
+                alarm = _IdleAlarm(timeout, sequence.idle_seconds, self._idle_seconds)
                 try:
                     while sequence.is_open:
                         if (event := await self._next_event())["type"] != "websocket.receive":
                             return
-                        alarm.idle_since = None
-                        await self._answer(event, route, sequence, options)
-                        alarm.idle_since = perf_counter()
+                        self._is_answering = True
+                        async with self._shortcut.paused() if self._shortcut else nullcontext():
+                            await self._answer_event(event, route, sequence, options)
+                        self._is_answering, self._answered_at = False, perf_counter()
                 finally:
                     alarm.cancel()
         except TimeoutError:
-            message = (
-                f"the stream was idle for {sequence.idle_seconds:g} s (--sequence-idle-seconds)"
+            seconds = sequence.idle_seconds
+            error = RequestTimeout(
+                f"the stream was idle for {seconds:g} s (--sequence-idle-seconds)"
             )
-            await self._end(error_reply(RequestTimeout(message)))
+            await self._end(error_reply(error))
         else:
             await self._send({"type": "websocket.close", "code": _NORMAL})
 
-    async def _answer(
+    def _idle_seconds(self) -> float:
+        shortcut = self._shortcut
+        if self._is_answering or (shortcut and shortcut.is_busy):
+            return 0
+        return perf_counter() - max(self._answered_at, shortcut.used_at if shortcut else 0)
+
+    async def _answer_event(
         self, event: Event, route: Route, sequence: Sequence, options: StreamOptions
     ) -> None:
         text = event.get("text")
-        body = event["bytes"] if text is None else text.encode()
+        body = bytes(event["bytes"]) if text is None else text.encode()
         request = _Request(self, body, is_text=text is not None)
         request.connection, request.options = sequence, options
+        await self._answer(request, request.bounded(self._handle(request, route, body)))
+
+    async def _handle(self, request: _Request, route: Route, body: bytes) -> Reply:
+        handler, seconds = self.services.handler, self.services.settings.timeout_seconds
+        if isinstance(prepared := await handler.prepare(request, route), Reply):
+            return prepared
+        if self._shortcut is not None:
+            stated = request.stated_timeout()
+            timing = Timing(min(stated or seconds, seconds), stated is not None)
+            self._shortcut.learn(body, request.is_text, prepared, timing)
+        return await handler.run(request, prepared)
+
+    async def _answer(self, request: RequestContext, work: Coroutine[Any, Any, Reply]) -> None:
         try:
             try:
-                reply = await request.bounded(self.services.handler.handle(request, route))
+                reply = await work
                 request.status = reply.status
             except ClientGone as error:
                 request.fail(error)
@@ -195,14 +228,12 @@ class Stream:
 class _IdleAlarm:
     """One timer outlives many messages, and is moved on only when it rings."""
 
-    def __init__(self, timeout: asyncio.Timeout, seconds: float) -> None:
+    def __init__(self, timeout: asyncio.Timeout, seconds: float, idle: Callable[[], float]) -> None:
         self._timeout, self._seconds, self._loop = timeout, seconds, asyncio.get_running_loop()
-        self.idle_since: float | None = perf_counter()
-        self._timer = self._loop.call_later(seconds, self._ring)
+        self._idle, self._timer = idle, self._loop.call_later(seconds, self._ring)
 
     def _ring(self) -> None:
-        idle = 0 if self.idle_since is None else perf_counter() - self.idle_since
-        if idle < self._seconds:
+        if (idle := self._idle()) < self._seconds:
             self._timer = self._loop.call_later(self._seconds - idle, self._ring)
         else:
             self._timeout.reschedule(0)

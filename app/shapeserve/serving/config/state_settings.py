@@ -12,11 +12,11 @@ class StateSettings(BaseModel):
 
     output: str
     shape: list[Annotated[int, Field(ge=-1)]] | None = None  # at the start; -1 is the batch
+    returned: bool = False  # callers get the output too
 
 
 class DeclaredState(StateSettings):
     file: Path | None = None  # one row's raw bytes, in place of zeros
-    is_returned: bool = False  # callers get the output too
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,8 @@ from shapeserve.tensors.spec import InputSpec
 
 log = logging.getLogger(__name__)
 
+ABSENT = ","  # stands for the ETag of a model that does not exist; no If-Match can hold it
+
 _NEW_ID = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._-]{0,127}")
 
 
@@ -54,10 +56,11 @@ class Admin:
             return
         entry = self.manager.entries.get(id)
         with read_errors():
-            now = {"*", await asyncio.to_thread(entry.plan.etag)} if entry else set()
+            now = {"*", await asyncio.to_thread(entry.plan.etag)} if entry else {ABSENT}
         if now.isdisjoint(self._etags):
+            header = "If-None-Match" if ABSENT in self._etags else "If-Match"
             raise PreconditionFailed(
-                f"model {quote(id)} is not as If-Match says", hint="GET it for its ETag"
+                f"model {quote(id)} is not as {header} says", hint="GET it for its ETag"
             )
 
     async def resize(self, id: str, specs: Sequence[InputSpec], options: ResizeOptions) -> None:

@@ -40,9 +40,12 @@ def without_state(whole: Signature, own: ModelSettings) -> Signature:
     with _blaming_the_settings():
         states = _by_input(own.state, whole)
         hidden = {*states, *(whole.input(control.input).name for control in own.controls or ())}
-        fed_back = {s.output for s in states.values() if not getattr(s, "is_returned", False)}
+        fed_back = {s.output for s in states.values() if not s.returned}
         if fed_back == whole.outputs.keys():
-            raise InvalidSettings("every output is state, so callers would get nothing")
+            raise InvalidSettings(
+                "every output is state, so callers would get nothing",
+                hint='to return one, write it as { output = "NAME", returned = true }',
+            )
     return Signature(
         [spec for spec in whole.inputs.values() if spec.name not in hidden],
         [spec for spec in whole.outputs.values() if spec.name not in fed_back],

@@ -76,6 +76,14 @@ class Sequences:
             return None
         return sequence
 
+    def idle(self, key: Key) -> Sequence | None:
+        """If it is here, and no step of it runs or waits."""
+        return None if key in self._queues else self.find(key)
+
+    def is_served(self, sequence: Sequence) -> bool:
+        entry = self._manager.entries.get(sequence.lease.servable.id)
+        return entry is not None and not entry.plan.unloaded
+
     def unknown(self, key: Key) -> NotFound:
         model, id = key
         self.require_served(model)
@@ -143,8 +151,7 @@ class Sequences:
         return own or self._settings.sequence_idle_seconds
 
     def _has_lapsed(self, sequence: Sequence, now: float) -> bool:
-        entry = self._manager.entries.get(sequence.lease.servable.id)
-        return now > sequence.expires_at or entry is None or entry.plan.unloaded
+        return now > sequence.expires_at or not self.is_served(sequence)
 
     async def keep_sweeping(self) -> None:
         while True:

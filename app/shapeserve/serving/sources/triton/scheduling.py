@@ -63,7 +63,7 @@ def _state(state: Message, config: Message) -> DeclaredState:
         output=state.output_name,
         shape=[-1, *dims] if config.max_batch_size else dims,
         file=file,
-        is_returned=any(output.name == state.output_name for output in config.output),
+        returned=any(output.name == state.output_name for output in config.output),
     )
 
 
