@@ -43,8 +43,6 @@ spec:
                 - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
                 # Ray sends one report even when reporting is off. Nothing listens here.
                 - {name: RAY_USAGE_STATS_REPORT_URL, value: "http://127.0.0.1:9/"}
-                # Or a proxy would send everything to the replicas on its own node.
-                - {name: RAY_SERVE_PROXY_PREFER_LOCAL_NODE_ROUTING, value: "0"}
                 - name: SHAPESERVE_API_KEY
                   valueFrom:
                     secretKeyRef: {name: shapeserve-keys, key: api-key}

@@ -8,6 +8,7 @@ from ray import serve
 
 from shapeserve.cluster.ray.metrics_aggregator import MetricsAggregator
 from shapeserve.cluster.ray.replica import Replica, StartLogging
+from shapeserve.cluster.ray.router import SequenceRouter
 from shapeserve.cluster.ray.settings import RaySettings
 from shapeserve.serving.config.settings import Settings
 from shapeserve.serving.sources.opening import open_source
@@ -53,8 +54,12 @@ def application(
         ray_actor_options=resources,
         # Ray's default of 5 would starve the batcher. With room beyond a model's queue, the
         # app itself refuses an overload, and other models and probes are still answered.
-        max_ongoing_requests=2 * settings.max_queue + settings.max_batch_size,
+        # Ray counts an open WebSocket as a request.
+        max_ongoing_requests=(
+            2 * settings.max_queue + settings.max_batch_size + settings.max_sequences
+        ),
         max_queued_requests=settings.max_queue,
+        request_router_config={"request_router_class": SequenceRouter},
         graceful_shutdown_timeout_s=settings.drain_seconds,
         max_surge_percent=_SURGE_PERCENT if overlaps else 0,
         logging_config=QUIET,

@@ -27,8 +27,6 @@ log = logging.getLogger(__name__)
 APPLICATION = "shapeserve"
 _CONNECT_SECONDS = 5.0
 _PROXIES = {"head": "HeadOnly", "every-node": "EveryNode"}
-# Or a proxy would send everything to the replicas on its own node, until their queues were full.
-_SPREAD_REQUESTS = {"RAY_SERVE_PROXY_PREFER_LOCAL_NODE_ROUTING": "0"}
 
 
 @contextmanager
@@ -80,7 +78,6 @@ def _start_proxies(settings: Settings, layout: RaySettings) -> None:
                 "keep_alive_timeout_s": keep_alive,
             },
             logging_config=QUIET,
-            controller_options={"runtime_env": {"env_vars": _SPREAD_REQUESTS}},
         )
     # A cluster has one set of proxies, and Ray only warns if they are not the ones asked for.
     client = _get_global_client()

@@ -81,7 +81,7 @@ class _NamingTheReplica:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def named(message: Message) -> None:
-            if message["type"] == "http.response.start":
+            if message["type"] in ("http.response.start", "websocket.accept"):
                 # Ray's proxy adds the request's id itself.
                 headers = [pair for pair in message["headers"] if pair[0] != b"x-request-id"]
                 message["headers"] = [*headers, self._header]
