@@ -55,6 +55,9 @@ def model_file(given: str, key_files: Sequence[str | Path]) -> Path:
     """Resolve a folder or a URL to the single model that `serve` would find there."""
     if isinstance(path := path_or_address(given), Address):
         return _downloaded(path, key_files)
+    if path.suffix == ".toml":
+        hint = "name a model's file; only a server runs a pipeline"
+        raise InvalidRequest(f"{str(path)!r} is a settings file", hint=hint)
     if not path.is_dir():
         return path
     found = Folder(path, None).scan(patient=False).values()

@@ -350,8 +350,10 @@ class Client:
         params = _flags(False, force)
         return self._admin("POST", model, "versions", version, "promote", params=params)
 
-    def delete(self, model: str, version: Version = None) -> Document:
-        return self._admin("DELETE", model, *_version_parts(version))
+    def delete(self, model: str, version: Version = None, *, force: bool = False) -> Document:
+        """`force` deletes a version although a pipeline needs it."""
+        flags = _flags(False, force and version is not None)
+        return self._admin("DELETE", model, *_version_parts(version), params=flags)
 
     def roll_back(self, model: str) -> Document:
         """Delete the default version, so that the one before it serves."""

@@ -46,12 +46,15 @@ class InnerRequest:
     def __init__(self, outer: RequestInfo, sequence: SequenceStep | None) -> None:
         self.id, self.priority, self.sequence = outer.id, outer.priority, sequence
         self.stated_deadline, self._outer = outer.stated_deadline, outer
+        self.held_bytes = 0
 
     def hold(self, size: int) -> None:
         self._outer.hold(size)
+        self.held_bytes += size
 
     def let_go(self, size: int) -> None:
         self._outer.let_go(size)
+        self.held_bytes -= size
 
 
 class OwnRequest:

@@ -167,3 +167,17 @@ def test_pipelines_that_cross_under_full_queues_all_get_an_answer(serve, tmp_pat
     assert {reply.status_code for reply in replies} == {200, 503}
     assert {output(reply).item() for reply in replies if reply.is_success} == {3000}
     assert output(server.predict("ab", 3)).item() == 3
+
+
+def test_a_version_that_a_pipeline_needs_is_not_deleted(serve, folder):
+    folder_of(folder, first=dense(2, 3), head=dense(4, 2))
+    with_settings(folder, p=chain("first", "head"), pinned=pipeline(step("m", version=1)))
+    server = serve(folder)
+    server.upload("first", dense(2, 4), force=True)
+    server.upload("m", scale(3))
+
+    for id, path in ("p", "/models/first/versions/2"), ("pinned", "/models/m/versions/1"):
+        assert f"'{id}'" in refusal(server.delete(path), 409, "breaking_change")["error"]
+        assert server.info(id)["state"] == "ready"
+        assert server.delete(path, params={"force": True}).status_code == 200
+        assert server.info(id)["state"] == "failed"

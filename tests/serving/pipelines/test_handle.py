@@ -227,3 +227,15 @@ def test_other_hooks_with_no_model_file_wait_for_an_upload(server, client):
     server.upload("later", scale(2))
 
     assert output(server.post("/models/later/invoke")).item() == 2
+
+
+def test_a_long_loop_over_a_pipeline_gives_its_bytes_back(serve, tmp_path):
+    folder = with_settings(folder_of(tmp_path, m=scale(1)), p=chain("m", "m"), h='hooks = "h.py"')
+    (folder / "h.py").write_text(
+        "import numpy\n"
+        "def handle(request):\n"
+        "    x = numpy.ones((1, 1 << 18))\n"
+        "    return sum(request.models['p'].run(x)['y'][0, 0] for _ in range(30))"
+    )
+
+    assert serve(folder, "--max-queue-bytes", 5 << 20).post("/models/h/invoke").json() == 30

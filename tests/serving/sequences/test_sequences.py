@@ -11,7 +11,14 @@ import numpy as np
 import pytest
 
 from tests.support.graphs import graph
-from tests.support.pipelines import COUNTER, COUNTER_STATE, SLOW_COUNTER, sequence, with_settings
+from tests.support.pipelines import (
+    COUNTER,
+    COUNTER_STATE,
+    SLOW_COUNTER,
+    pipeline,
+    sequence,
+    with_settings,
+)
 from tests.support.server import eventually, folder_of, output, refusal
 
 COUNTS_TWICE = graph(
@@ -178,3 +185,16 @@ def test_steps_that_differ_only_in_their_ids_stay_apart(serve, tmp_path, route):
     for count in range(1, 5):
         assert [step(id, x) for x, id in enumerate(ids)] == [count * x for x in range(len(ids))]
         assert [step(id, 1).status_code for id in (2, "c", 1.5)] == [404, 404, 400]
+
+
+def test_a_sequence_does_not_outlive_an_unload_of_its_model_or_of_a_step(serve, folder):
+    server = serve(with_settings(folder, line=pipeline({"model": "counter"}, outputs=["total"])))
+    for model in "counter", "line":
+        send(server, "a", model=model, start=True)
+
+    for action in "unload", "load":
+        server.post(f"/models/counter/{action}")
+
+    assert [send(server, "a", model=model).status_code for model in ("counter", "line")] == [
+        404
+    ] * 2

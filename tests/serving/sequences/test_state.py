@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from tests.support.graphs import floats, graph, scale
+from tests.support.graphs import ADD, floats, graph, scale
 from tests.support.pipelines import (
     COUNTER,
     COUNTER_STATE,
@@ -32,6 +32,12 @@ CACHE = graph(
 ANY_WIDTH = graph(
     "(float[1] x, float[W] s) => (float[W] y, float[W] t) { y = Add(x, s)  t = Identity(y) }"
 )
+TIME_FIRST = graph(
+    """(float[T, N, 1] x, float[N, 1] h) => (float[N, 1] y, float[N, 1] hn) {
+        sum = ReduceSum <keepdims = 0> (x, zero)  y = Add(sum, h)  hn = Identity(y)
+    }""",
+    zero=[0],
+)
 PICKY = graph(
     """(int64[1] x, float[1] sum) => (float[1] total, float[1] next) {
         value = Gather(table, x)  total = Add(value, sum)  next = Identity(total)
@@ -47,6 +53,8 @@ SERVED = {
     "unnamed": (gru(batch="?", other="?"), '[state]\nh = "hn"'),
     "cache": (CACHE, '[state]\n"past.*" = "present.*"'),
     "stated": (ANY_WIDTH, '[state]\ns = { output = "t", shape = [2] }'),
+    "time-first": (TIME_FIRST, 'state.h = { output = "hn", shape = [-1, 1] }'),
+    "returned": (ADD, 'state.b = { output = "y", returned = true }'),
     "picky": (PICKY, COUNTER_STATE),
     "hooked": (COUNTER, 'hooks = "hooks.py"\n' + COUNTER_STATE),
 }
@@ -128,6 +136,22 @@ def test_a_stated_shape_settles_what_the_graph_leaves_open(server):
     assert output(count(server, "w", [2], "stated")).tolist() == [3, 3]
 
 
+def test_a_free_axis_of_a_stated_shape_follows_the_batch_and_not_the_time(server):
+    assert output(count(server, "t", [[[1]]] * 3, "time-first", start=True)).tolist() == [[3]]
+
+
+def test_a_state_may_be_returned_too(server):
+    for start, expected in (True, 1), (False, 2):
+        reply = server.predict("returned", [[1]], sequence=sequence("r", start))
+        assert output(reply).item() == expected
+
+
+def test_a_first_state_is_not_made_if_it_is_past_the_limit(server):
+    empty = {"shape": [10**9, 0, 3], "data": []}
+
+    refusal(count(server, "huge", empty, "gru", start=True), 413, "too_large")
+
+
 @pytest.mark.parametrize("id", BAD)
 def test_a_state_that_cannot_work_fails_at_load(server, id):
     assert BAD[id][2] in server.info(id)["reason"]
@@ -138,6 +162,7 @@ def test_its_example_runs(server, id):
     example = server.get(f"/models/{id}/example").json()
 
     assert server.post(f"/models/{id}/predict", json=example).status_code == 200
+    assert "notices" not in server.info(id)
 
 
 def test_an_unknown_or_ended_sequence_never_gets_fresh_state(server):
@@ -200,6 +225,7 @@ def test_the_query_names_the_sequence_of_a_binary_body_or_of_a_hook(server):
     body = npz(x=np.float32([[2]]))
     assert total(send("/models/counter/predict", body, sequence_start=True)) == 2
     assert total(send("/models/counter/predict", body)) == 4
+    assert send("/v1/models/counter:predict", '{"inputs": [[2]]}').json() == {"outputs": [[6]]}
 
     assert send("/models/hooked/invoke", b"abc", sequence_start=True).json() == {"total": 3}
     refusal(send("/models/hooked/invoke", b"abc", fail=1), 500, "hook_failed")

@@ -95,6 +95,7 @@ class RequestContext(ABC):
     priority = 0
     stated_deadline: float | None = None  # by `perf_counter`
     _held_bytes = 0
+    _is_released = False
     lease: Lease | None = None
     on_release: Callable[[], None] | None = None
     on_envelope: Callable[[], None] | None = None  # from then on, its place in a sequence is fixed
@@ -160,13 +161,15 @@ class RequestContext(ABC):
 
     def hold(self, size: int) -> None:
         """Count bytes against the worker's budget until this request ends."""
+        if self._is_released:  # a run may outlast its request
+            return
         self._check_room(size)
         self._held_bytes += size
         self.admission.held_bytes += size
 
     def let_go(self, size: int) -> None:
         """Stop counting some of what `hold` has."""
-        size = min(size, self._held_bytes)  # a run may outlast its request
+        size = min(size, self._held_bytes)
         self._held_bytes -= size
         self.admission.held_bytes -= size
 
@@ -180,6 +183,7 @@ class RequestContext(ABC):
 
     def release(self) -> None:
         """Give back the bytes, the lease and all else that the request holds."""
+        self._is_released = True
         if self._held_bytes:
             self.admission.held_bytes -= self._held_bytes
             self._held_bytes = 0

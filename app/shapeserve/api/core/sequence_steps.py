@@ -8,7 +8,7 @@ from shapeserve.api.core.sequence_options import SequenceOptions
 from shapeserve.errors import InvalidRequest, InvalidState, quote
 from shapeserve.serving.lifecycle.manager import ModelManager
 from shapeserve.serving.sequences.directory import Key
-from shapeserve.serving.sequences.sequences import Sequence, Sequences, new_id
+from shapeserve.serving.sequences.sequences import Sequence, Sequences, new_id, was_unloaded
 from shapeserve.serving.servable import SequenceStep, Servable
 
 _NEXT = SequenceOptions(None, start=False, end=False)
@@ -53,7 +53,9 @@ class PendingStep:
         request, sequence, (id, start, end) = self._request, self._sequence, self._options
         if sequence is not None and not (start and self._place):
             servable = request.use(sequence.lease.renew())
-            self._require_same(servable, version)
+            if not sequence.is_served:
+                raise was_unloaded(servable.id)
+            _require_version(servable, version)
         elif start or self._place is None:
             servable = request.use(await self._manager.acquire(self._model, version, request))
             _require_stateful(servable)
@@ -82,15 +84,6 @@ class PendingStep:
             SequenceStep(sequence.id, False, False, sequence.state),
         )
 
-    def _require_same(self, servable: Servable, version: str | None) -> None:
-        if self._place is None:
-            self._sequences.require_served(servable.id)
-        if version not in (None, servable.version):
-            raise InvalidState(
-                f"the sequence stays on version {servable.version}, and the request names "
-                f"{quote(version)}"
-            )
-
     def check_room(self) -> int:
         sequence, step = self._sequence, self._request.sequence
         return self._sequences.check_room(sequence, step) if sequence and step else 0
@@ -117,4 +110,12 @@ def _require_stateful(servable: Servable) -> None:
         raise InvalidRequest(
             f"model {servable.id!r} keeps no state, so a request belongs to no sequence",
             hint="name it under [state] in its settings file, or pass it as inputs and outputs",
+        )
+
+
+def _require_version(servable: Servable, version: str | None) -> None:
+    if version not in (None, servable.version):
+        raise InvalidState(
+            f"the sequence stays on version {servable.version}, and the request names "
+            f"{quote(version)}"
         )

@@ -268,5 +268,5 @@ def _of_pipeline(summary: PipelineSummary) -> dict[str, Any]:
         )
         for step in summary.wiring.steps
     ]
-    reason = "each step is batched with the other callers of its model"
+    reason = "each model that it runs batches that with its other callers"
     return {"steps": steps, "batching": BatchingInfo(enabled=False, reason=reason)}

@@ -76,9 +76,11 @@ async def delete_model(id: str, admin: Changer) -> ModelInfo | Deleted:
 
 
 @router.delete("/{id}/versions/{version}", **AS_ADMIN)
-async def delete_version(id: str, version: str, admin: Changer) -> ModelInfo | Deleted:
+async def delete_version(
+    id: str, version: str, admin: Changer, force: bool = False
+) -> ModelInfo | Deleted:
     """Deleting the default version rolls back to the one before."""
-    await admin.delete(id, version)
+    await admin.delete(id, version, force=force)
     return _changed_or_deleted(admin, id)
 
 

@@ -7,10 +7,11 @@ import numpy as np
 from pydantic import BaseModel
 
 from shapeserve.api.core.by_rows import require_rows_in_front
-from shapeserve.api.core.envelopes import read_envelope
+from shapeserve.api.core.envelopes import read_envelope, read_query
 from shapeserve.api.core.handler import Call
 from shapeserve.api.core.replies import Reply, json_reply
 from shapeserve.api.core.request_context import RequestContext
+from shapeserve.api.core.sequence_options import SEQUENCE_KEYS, sequence_in_query
 from shapeserve.errors import InvalidRequest, InvalidValue, listing, quote
 from shapeserve.serving.servable import Servable
 from shapeserve.tensors.signature import Signature, Tensors, Value
@@ -44,6 +45,7 @@ class PredictV1Call(Call):
         envelope = read_envelope(PredictV1Request, parse_json(body, self._limits))
         if (envelope.instances is None) == (envelope.inputs is None):
             raise InvalidRequest("give either 'instances' (rows) or 'inputs' (columns)")
+        self.sequence = sequence_in_query(read_query(request.target.query, SEQUENCE_KEYS))
         self._by_rows = envelope.inputs is None
         self._given = envelope.instances if self._by_rows else envelope.inputs
 

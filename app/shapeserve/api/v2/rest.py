@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from shapeserve.api.core.envelopes import read_envelope
+from shapeserve.api.core.envelopes import read_envelope, read_query
 from shapeserve.api.core.replies import MAX_WHOLE_BYTES, LongBody, Reply, json_reply
 from shapeserve.api.core.request_context import RequestContext
+from shapeserve.api.core.sequence_options import SEQUENCE_KEYS, sequence_in_query
 from shapeserve.api.v2.envelopes import InferRequest
 from shapeserve.api.v2.infer import InferCall, Tensor
 from shapeserve.errors import InvalidRequest
@@ -42,6 +43,8 @@ class RestCall(InferCall):
         self, request: RequestContext, body: Body, model: str | None, version: str | None
     ) -> None:
         super().__init__(request, body, model, version)
+        if query := request.target.query:  # for a raw body; the parameters win
+            self.sequence = sequence_in_query(read_query(query, SEQUENCE_KEYS))
         if HEADER_LENGTH in request.headers:
             length = _json_length(request.headers[HEADER_LENGTH], len(body))
             self._blocks = memoryview(body)[length:]

@@ -71,10 +71,10 @@ class Shortcut:
 
     def take(self, body: bytes, is_text: bool) -> bool:
         """Call only when no earlier message waits. False if this one must go the usual way."""
-        services, sequence = self._services, self._sequence
+        sequence = self._sequence
         if self.is_busy or self._is_paused or not (sequence.is_open and sequence.has_started):
             return False
-        if not services.sequences.is_served(sequence):
+        if not sequence.is_served:
             return False
         for kind, template in self._templates:
             if kind is is_text and (feeds := template.read(body)) is not None:

@@ -49,10 +49,13 @@ def prepare_all(settings: Settings) -> Iterator[tuple[str, str | None]]:
 
     loader = TrialLoader(settings, cache)
     wanted = [plan for plan in plans.values() if not plan.unloaded]
-    wanted = [plan for plan in wanted if plan.error or not plan.is_pipeline]  # which has no graph
+    problems = {plan.id: plan.error or _missing_step(plan, plans) for plan in wanted}
+    wanted = [
+        plan for plan in wanted if problems[plan.id] or not plan.is_pipeline
+    ]  # it has no graph
     for plan in wanted:
-        if plan.error is not None:
-            done.append((plan.id, plan.error))
+        if problems[plan.id] is not None:
+            done.append((plan.id, problems[plan.id]))
         elif plan.is_downloading:
             done.append((plan.id, "its download did not finish"))
         else:
@@ -66,3 +69,10 @@ def prepare_all(settings: Settings) -> Iterator[tuple[str, str | None]]:
     finally:
         loader.stop()
     cache.sweep({id: plan.kept_versions for id, plan in plans.items()})
+
+
+def _missing_step(plan: Plan, plans: dict[str, Plan]) -> str | None:
+    steps = plan.versions[plan.default].settings.steps
+    return next(
+        (f"unknown model {step.model!r}" for step in steps if step.model not in plans), None
+    )

@@ -147,6 +147,7 @@ def _why_not_axis_0(signature: Signature) -> str | None:
     for spec in signature.main_inputs:
         if not spec.shape.dims:
             return f"input {spec.name!r} has no batch axis"
+    for spec in signature.main_inputs:
         if (size := spec.shape[0]) >= 0:
             hint = "; a resize to -1 can open it" if size == 1 else ""
             return f"input {spec.name!r} has axis 0 fixed at {size}{hint}"

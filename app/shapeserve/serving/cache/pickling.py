@@ -15,7 +15,8 @@ _DTYPES = {dtype.name: dtype for dtype in DTYPES}  # they are compared by identi
 # A pickle may call anything that it names, so it may name only these classes of values.
 _PACKAGES = (
     *(f"shapeserve.{name}" for name in ("errors", "tensors", "graph", "runtime", "tasks")),
-    *(f"shapeserve.serving.{name}" for name in ("config", "lifecycle", "sources", "state.schema")),
+    *(f"shapeserve.serving.{name}" for name in ("config", "lifecycle", "sources")),
+    *("shapeserve.serving.state.schema", "shapeserve.serving.sequences.state"),
     *("ml_dtypes", "onnx.onnx_ml_pb2"),
 )
 _NAMES = {

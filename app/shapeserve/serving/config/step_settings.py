@@ -1,6 +1,6 @@
 """The `[[steps]]` of a pipeline's `ID.toml`."""
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 MAX_STEPS = 100
 
@@ -15,6 +15,15 @@ class StepSettings(BaseModel):
     name: str | None = Field(default=None, min_length=1)  # for messages
     inputs: dict[str, str] | None = None
     outputs: dict[str, str] | None = None
+
+    @field_validator("outputs", mode="before")
+    @classmethod
+    def _explain_outputs(cls, given: object) -> object:
+        if isinstance(given, list):
+            raise ValueError(
+                "a step's is a table; write the pipeline's list above the first [[steps]]"
+            )
+        return given
 
     @property
     def pinned(self) -> str | None:

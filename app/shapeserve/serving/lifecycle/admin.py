@@ -23,7 +23,11 @@ from shapeserve.serving.lifecycle.entry import ModelEntry
 from shapeserve.serving.lifecycle.manager import ModelManager
 from shapeserve.serving.lifecycle.pending_change import PendingChange
 from shapeserve.serving.lifecycle.served_model import LoadedModel, LoadFailure, ServedModel
-from shapeserve.serving.rollouts.compatibility import require_compatible, require_pipelines_fit
+from shapeserve.serving.rollouts.compatibility import (
+    require_compatible,
+    require_pipelines_fit,
+    require_pipelines_spared,
+)
 from shapeserve.serving.sequences.building import without_state
 from shapeserve.serving.sources.external_data import data_digest
 from shapeserve.serving.state.schema import Record, State, Traffic, new_report
@@ -105,13 +109,15 @@ class Admin:
             self.manager.entry(id)
             change.update(unloaded=True)
 
-    async def delete(self, id: str, version: str | None) -> None:
+    async def delete(self, id: str, version: str | None, *, force: bool = False) -> None:
         """The user's files are never deleted, only no longer served."""
         async with self.changing(
             id, f"delete version {version}" if version else "delete"
         ) as change:
             entry, record = self.manager.entry(id), change.record
             plan, number = entry.plan, None if version is None else entry.number(version)
+            if number is not None and isinstance(entry, ModelEntry) and not force:
+                await require_pipelines_spared(self.manager, entry, number)
             if number is None or plan.default_without(number) is None:
                 if number is not None and plan.staged:
                     raise InvalidState(
@@ -157,9 +163,9 @@ class Admin:
 
     async def answering(self, id: str) -> ServedModel | None:
         """The version that callers rely on just now, if any."""
-        if id not in self.manager.entries:
+        if (entry := self.manager.upload_target(id)) is None:
             return None
-        await (entry := self.manager.model_entry(id)).make_resident()
+        await entry.make_resident()
         return entry.served
 
     async def require_compatible(self, id: str, new: LoadedModel) -> None:

@@ -13,11 +13,18 @@ log = logging.getLogger(__name__)
 _MAX_BACKOFF_SECONDS = 30.0
 
 
+class Period:
+    """It lasts until an id is unloaded or removed, whatever versions come and go."""
+
+    is_over = False
+
+
 class BaseEntry(ABC):
     def __init__(self, plan: Plan, *, is_quiet: bool) -> None:
         """Every worker sees the same events, so all but one are `is_quiet` about them."""
         self.plan, self._is_quiet = plan, is_quiet
         self.failure: LoadFailure | None = None  # of the default version; another may serve on
+        self.period = Period()
         self._is_gone = False
         self._backoff = 0.0
         self._logged: list[str] = []
@@ -34,6 +41,9 @@ class BaseEntry(ABC):
                 hint=f"its versions are {listing(numbers)}",
             )
         return numbers[version]
+
+    def _end_period(self) -> None:
+        self.period.is_over, self.period = True, Period()
 
     def _why_not_served(self) -> ShapeserveError:
         id = self.plan.id

@@ -59,8 +59,6 @@ def build(
     labels = read_labels(own, without_state(program.signature, own), watched)
     program = with_precision(program, spec, labels, watched)
     sample = program.find_sample()
-    state = build_state(program, own, sample, watched)
-    signature = state.signature if state else program.signature
 
     if not (server.batching if own.batching is None else own.batching):
         batching = Verdict(False, own.why_unbatched or "turned off in the settings")
@@ -68,6 +66,8 @@ def build(
         batching = previous.batching
     else:
         batching = program.judge_batching(sample)
+    state = build_state(program, own, sample, batching.axes, watched)
+    signature = state.signature if state else program.signature
     source = previous.hooks_source if previous else read_hooks(own, watched)
     hooks = (
         previous.hooks if previous else load_hooks(source, Path(own.hooks)) if own.hooks else None

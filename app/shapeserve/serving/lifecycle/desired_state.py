@@ -2,16 +2,16 @@
 
 import hashlib
 import os
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 
 from shapeserve.errors import InvalidSettings
-from shapeserve.files import cannot_read, stamp
+from shapeserve.files import cannot_read
 from shapeserve.serving.config.model_settings import ModelSettings, read_settings
 from shapeserve.serving.lifecycle.load_spec import LoadSpec
+from shapeserve.serving.pipelines.recognising import is_pipeline
 from shapeserve.serving.sources.external_data import data_digest
 from shapeserve.serving.sources.filesystem import own_folders
 from shapeserve.serving.sources.source import ModelFiles, UserFile
@@ -26,10 +26,6 @@ _NO_FILE = UserFile(Path("/dev/null/model.onnx"), None)
 _NO_SETTINGS = ModelSettings()
 # Whoever can write to a bucket must not run code here, or make this server fetch a URL.
 _LOCAL_ONLY = ("hooks", "custom_op_libraries", "source")
-_STEPS = re.compile(rb"^\W*steps?\W*(=|\]\])", re.MULTILINE)
-_HANDLE = re.compile(
-    rb"^(\xef\xbb\xbf)?((async +)?def +|from .*\bimport .*)?\bhandle\b", re.MULTILINE
-)
 
 
 @dataclass(frozen=True)
@@ -202,7 +198,9 @@ def make_plan(
     files = own | uploads
     if settings.steps and (files or is_awaited):
         error = error or "it has steps, but there is a model file too; remove one"
-    elif not (files or is_awaited) and _is_pipeline(found, settings, error, before):
+    elif not (files or is_awaited) and is_pipeline(
+        found, settings, error, bool(before and before.is_pipeline)
+    ):
         spec = LoadSpec(_NO_FILE, settings=settings, is_pipeline=True)
         number = repository.ensemble_version if repository else 1
         return Plan(id, found, {number: spec}, record.unloaded, notices, error=error, record=record)
@@ -238,26 +236,6 @@ def make_plan(
     reserve = repository.reserve if repository else ()
     plan = Plan(id, found, versions, record.unloaded, notices, reserve, error, record=record)
     return replace(plan, is_downloading=is_downloading and not error) if versions else None
-
-
-def _is_pipeline(
-    found: ModelFiles, settings: ModelSettings, error: str | None, before: Plan | None
-) -> bool:
-    """For an id with no model file. Any other settings file is for a model yet to be uploaded."""
-    if settings.steps:
-        return True
-    if error and found.config and _has_line(found.config, _STEPS):
-        return True
-    if before and before.is_pipeline and (error or settings.hooks):
-        return True  # a bad edit must show its reason, and leave what serves alone
-    hooks = Path(settings.hooks) if settings.hooks else None
-    return hooks is not None and _has_line(UserFile(hooks, stamp(hooks)), _HANDLE)
-
-
-@lru_cache(maxsize=4096)
-def _has_line(file: UserFile, pattern: re.Pattern[bytes]) -> bool:
-    """Not by parsing, since a file that has a mistake should fail to load, and say why."""
-    return bool(file.stamp and pattern.search(file.path.read_bytes().replace(b"\0", b"")))
 
 
 def _own_settings(found: ModelFiles) -> ModelSettings:

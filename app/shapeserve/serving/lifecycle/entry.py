@@ -96,6 +96,7 @@ class ModelEntry(BaseEntry):
         if plan.unloaded:
             self._drop()
             self.failure = self.summary = None
+            self._end_period()
             self._log(logging.INFO, "model %r is unloaded")
         elif prepared is not None:
             self._switch(plan.default, prepared)
@@ -108,6 +109,7 @@ class ModelEntry(BaseEntry):
     def close(self) -> None:
         """Requests that hold a lease go on."""
         self._is_gone, self._is_lazy = True, False
+        self._end_period()
         self._stop_loading()
         self._drop()
         self.others.follow(None)

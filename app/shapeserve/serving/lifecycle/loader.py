@@ -207,4 +207,6 @@ class Loader:
             texts = TextBatcher(loaded.text, loaded.program.origin.context.threads or 1)
             queue = Scheduler(texts, limits, meter.for_texts(), contention, supervision)
             text = ServedText(id, str(number), own, loaded.text, queue, meter)
-        return ServedModel(id, str(number), loaded, scheduler, slot, meter, text)
+        return ServedModel(
+            id, str(number), loaded, scheduler, slot, meter, text, server.max_state_bytes
+        )

@@ -153,6 +153,13 @@ class ModelManager:
             raise _is_pipeline(id)
         return entry
 
+    def upload_target(self, id: str) -> ModelEntry | None:
+        """None for a new id. A `handle` hook with no model file may be given one."""
+        entry = self.entries.get(id)
+        if entry is None or (isinstance(entry, PipelineEntry) and not entry.steps):
+            return None
+        return self.model_entry(id)
+
     async def get_model(self, id: str, version: str | None) -> ServedModel:
         if not isinstance(served := await self.get(id, version), ServedModel):
             raise _is_pipeline(id)

@@ -88,6 +88,8 @@ class Preparer:
                     "it has no model file, no [[steps]] and no `handle` hook",
                     hint="`handle` is a hook only in a file with no `preprocess` or `postprocess`",
                 )
+            if own.is_stateful:
+                raise InvalidSettings("it has [state], but no model file")
             return LoadedPipeline(spec, watched, hooks)
 
         return _attempt(spec, attempt)

@@ -166,6 +166,7 @@ class ServedModel:
         slot: Slot,
         meter: Meter,
         text: ServedText | None,
+        max_state_bytes: int,
     ) -> None:
         self.id, self.version, self.loaded, self._text = id, version, loaded, text
         self.signature, self.settings = loaded.summary.signature, loaded.spec.settings
@@ -176,7 +177,7 @@ class ServedModel:
         self.check_room, self.is_stateful = scheduler.check_room, self.summary.is_stateful
         self.submit: Callable[..., Cancel] = scheduler.submit
         if self.summary.state is not None:
-            self.submit = Stateful(id, self.summary.state, scheduler.submit).submit
+            self.submit = Stateful(id, self.summary.state, scheduler.submit, max_state_bytes).submit
 
     async def example(self) -> Sample:
         return self.loaded.example

@@ -31,6 +31,10 @@ class _Checked(NamedTuple):
     summary: PipelineSummary | None
 
 
+class _StepLoading(LoadFailure):
+    """A step's model is still being downloaded."""
+
+
 class PipelineEntry(BaseEntry):
     def __init__(
         self, plan: Plan, loader: Loader, find: Callable[[str], "Entry"], *, is_quiet: bool
@@ -187,6 +191,7 @@ class PipelineEntry(BaseEntry):
         if plan.unloaded:
             self._serve(None)
             self.failure = self._last_good = None
+            self._end_period()
             self._log(logging.INFO, "model %r is unloaded")
         else:
             self._loading = asyncio.create_task(self._load())
@@ -212,6 +217,7 @@ class PipelineEntry(BaseEntry):
 
     def close(self) -> None:
         self._is_gone = True
+        self._end_period()
         self._stop_loading()
         self._serve(None)
 
@@ -239,7 +245,12 @@ class PipelineEntry(BaseEntry):
                 seen.append(None)
                 continue
             known = entry.summary
-            facts = entry.is_serving, entry.plan.target, [*entry.plan.versions]
+            facts = (
+                entry.is_serving,
+                entry.failure is None,
+                entry.plan.target,
+                [*entry.plan.versions],
+            )
             seen.append((*facts, known and known.signature))
         return seen
 
@@ -259,6 +270,8 @@ class PipelineEntry(BaseEntry):
         if isinstance(latest := self._latest, LoadedPipeline):
             try:
                 checked = await self._check(latest)
+            except _StepLoading:
+                self.failure = None
             except LoadFailure as failure:
                 if self.failure is None or str(self.failure.error) != str(failure.error):
                     self._fail(plan.default, failure)
@@ -297,6 +310,8 @@ class PipelineEntry(BaseEntry):
     async def _require_serving(self, step: StepSettings) -> None:
         await self._find(step.model).settled()
         entry = self._find(step.model)
+        if entry.state == "loading":
+            raise _StepLoading(NotReady(f"model {step.model!r} is still loading"))
         if step.pinned is not None:
             entry.number(step.pinned)
         if not entry.is_serving or (entry.state == "ready" and step.pinned):

@@ -124,7 +124,7 @@ class HookModel:
         checked, names = self._checked(feeds, outputs)
         if self._servable.is_stateful:
             return self._models._wait(partial(self._step, checked, names, start, end))
-        return self._models._wait(partial(self._run, self._request, checked, names))
+        return self._models._wait(partial(self._run, None, checked, names))
 
     def run_many(self, feeds: Iterable[Any], outputs: Sequence[str] | None = None) -> list[Tensors]:
         """As `run` for each, but they wait together and so may share a batch."""
@@ -151,18 +151,20 @@ class HookModel:
         except ShapeserveError as error:
             raise in_step(error, self.id) from None
 
-    async def _run(self, request: RequestInfo, feeds: Tensors, outputs: tuple[str, ...]) -> Tensors:
-        size, started, outcome = size_of(feeds), perf_counter(), "abandoned"
-        held = size if size > UNCOUNTED_BYTES else 0
-        request.hold(held)
+    async def _run(
+        self, step: SequenceStep | None, feeds: Tensors, outputs: tuple[str, ...]
+    ) -> Tensors:
+        request, started, outcome = InnerRequest(self._request, step), perf_counter(), "abandoned"
         try:
+            if (size := size_of(feeds)) > UNCOUNTED_BYTES:
+                request.hold(size)
             results, outcome = await run(self._servable, request, feeds, outputs), "ok"
             return results
         except Exception as error:
             outcome = outcome_of(error)
             raise in_step(error, self.id) from None
         finally:
-            request.let_go(held)
+            request.let_go(request.held_bytes)
             if self._meter is not None:
                 self._meter.answered(outcome, perf_counter() - started)
 
@@ -170,8 +172,7 @@ class HookModel:
         results: list[Tensors] = []
         for at in range(0, len(checked), _AT_ONCE):
             runs = [
-                asyncio.create_task(self._run(self._request, *each))
-                for each in checked[at : at + _AT_ONCE]
+                asyncio.create_task(self._run(None, *each)) for each in checked[at : at + _AT_ONCE]
             ]
             try:
                 results += await asyncio.gather(*runs)
@@ -186,7 +187,7 @@ class HookModel:
         async with self._turn:
             start = start or not self._has_started
             step = SequenceStep(self._sequence_id, start, end, {} if start else self._state)
-            results = await self._run(InnerRequest(self._request, step), feeds, outputs)
+            results = await self._run(step, feeds, outputs)
             size = check_state_size(step, self._settings.max_state_bytes)
             self._request.hold(max(size - self._state_bytes, 0))
             self._state_bytes = max(size, self._state_bytes)

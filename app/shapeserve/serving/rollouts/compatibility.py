@@ -16,6 +16,7 @@ from shapeserve.errors import (
 )
 from shapeserve.graph.inputs.values import id_counts
 from shapeserve.runtime.samples import Sample, candidates, time_limit
+from shapeserve.serving.lifecycle.entry import ModelEntry
 from shapeserve.serving.lifecycle.manager import ModelManager
 from shapeserve.serving.lifecycle.served_model import LoadedModel, ServedModel, Summary
 from shapeserve.tensors.dtypes import DType, widen
@@ -39,7 +40,12 @@ def require_compatible(old: LoadedModel, new: LoadedModel) -> None:
 
 
 async def require_pipelines_fit(
-    manager: ModelManager, old: ServedModel, new: Summary, *, is_next: bool
+    manager: ModelManager,
+    old: ServedModel,
+    new: Summary,
+    *,
+    is_next: bool,
+    for_callers: bool = True,
 ) -> None:
     """`new` is of the next version, or else of `old` once it is resized."""
     found = []
@@ -53,11 +59,27 @@ async def require_pipelines_fit(
                 pipeline.signature,
                 pipeline.summary_with(old, new, is_next=is_next).signature,
             )
-            differences = [*_inputs(was, now), *_outputs(was, now)] if is_next else []
+            differences = (
+                [*_inputs(was, now), *_outputs(was, now)] if is_next and for_callers else []
+            )
         except InvalidSettings as error:
             differences = [str(error)]
         found += [f"in pipeline {pipeline.id!r}, {difference}" for difference in differences]
     _refuse("that would break a pipeline", found)
+
+
+async def require_pipelines_spared(manager: ModelManager, entry: ModelEntry, number: int) -> None:
+    """For the deletion of one version."""
+    id, serving = entry.plan.id, [each for each in manager.pipelines if each.is_serving]
+    pinning = [p for p in serving if any((s.model, s.pinned) == (id, str(number)) for s in p.steps)]
+    _refuse("that would break a pipeline", [f"{p.plan.id!r} runs that version" for p in pinning])
+    earlier = entry.plan.default_without(number)
+    if number == entry.plan.default and earlier and any(each.uses(id) for each in serving):
+        try:
+            old, new = await entry.version(None), await entry.version(str(earlier))
+        except ShapeserveError:
+            return  # a rollback is the way out of a version that does not load
+        await require_pipelines_fit(manager, old, new.summary, is_next=True, for_callers=False)
 
 
 def _refuse(what: str, found: list[str]) -> None:

@@ -35,8 +35,7 @@ async def upload(
     """A model file, or an archive of its folder. Gives its version."""
     admin.check_id(id)
     manager, archive = admin.manager, None
-    if id in manager.entries:
-        manager.model_entry(id)
+    manager.upload_target(id)
     with ExitStack() as held:
         file = held.enter_context(manager.store.new_file())
         await write_chunks(chunks, file)
@@ -90,7 +89,7 @@ def _add(
     admin: Admin, id: str, change: PendingChange, name: str, archive: Archive | None, terms: Terms
 ) -> int:
     manager, record = admin.manager, change.record
-    plan = manager.entries[id].plan if id in manager.entries else None
+    plan = entry.plan if (entry := manager.upload_target(id)) else None
     if terms.stage and (plan is None or plan.unloaded):
         raise InvalidState(
             f"no version of {id!r} serves, so none can be staged beside it",
@@ -108,9 +107,8 @@ def _add(
     else:
         change.end_split()
     in_use, most = {number, *change.record.traffic.versions}, manager.settings.keep_versions
-    if plan:
-        pinned = manager.model_entry(id).others.pinned
-        in_use.update(each for each in plan.versions if str(each) in pinned)
+    if entry:
+        in_use.update(each for each in entry.plan.versions if str(each) in entry.others.pinned)
     if plan and (terms.stage or most > 1):  # it serves on, or a rollback goes to it
         in_use.add(plan.default)
     if plan and terms.stage and most > 1:  # so that candidates never cost the way back

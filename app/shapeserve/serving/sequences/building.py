@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -22,15 +22,20 @@ from shapeserve.tensors.signature import Signature, TensorSpec
 from shapeserve.wire.binary import decode_block
 
 _SECONDS = 20.0
+_Rows = Callable[[TensorSpec, int], Size]  # what a free axis of a hidden input follows
 
 
 def build_state(
-    program: Program, own: ModelSettings, sample: Sample, watched: dict[Path, Stamp]
+    program: Program,
+    own: ModelSettings,
+    sample: Sample,
+    batch_axes: Mapping[str, int],
+    watched: dict[Path, Stamp],
 ) -> StateLayout | None:
     if not own.is_stateful:
         return None
     with _blaming_the_settings():
-        return _layout(program, own, sample, watched)
+        return _layout(program, own, sample, batch_axes, watched)
 
 
 def without_state(whole: Signature, own: ModelSettings) -> Signature:
@@ -87,13 +92,24 @@ def _fixed_sizes(tensor: StateTensor, whole: Signature) -> Shape:
 
 
 def _layout(
-    program: Program, own: ModelSettings, sample: Sample, watched: dict[Path, Stamp]
+    program: Program,
+    own: ModelSettings,
+    sample: Sample,
+    batch_axes: Mapping[str, int],
+    watched: dict[Path, Stamp],
 ) -> StateLayout:
     whole, controls = program.signature, own.controls or ()
     states = _by_input(own.state, whole)
     signature = without_state(whole, own)
     given = [spec for spec in signature.main_inputs if spec.kind == "tensor"]
-    rows: Size = next(((spec.name, 0) for spec in given if spec.shape.rank != 0), 1)
+    ranked = (spec.name for spec in given if spec.shape.rank != 0)
+    batch: Size = next(((name, batch_axes.get(name, 0)) for name in ranked), 1)
+    named = {name: places[0] for name, places in signature.named_dims().items()}
+
+    def rows(spec: TensorSpec, axis: int) -> Size:
+        dims = spec.shape.dims
+        return named.get(dims[axis].name or "", batch) if dims else batch
+
     unsized = {name: state.output for name, state in states.items() if state.shape is None}
     found = initial_sizes(program, sample, unsized, given)
     tensors = []
@@ -144,12 +160,12 @@ def _check_pair(taken: TensorSpec, made: TensorSpec) -> None:
         raise InvalidSettings(f"[state]: the output {made} cannot be fed back as the input {taken}")
 
 
-def _stated_sizes(spec: TensorSpec, shape: list[int], rows: Size) -> tuple[Size, ...]:
+def _stated_sizes(spec: TensorSpec, shape: list[int], rows: _Rows) -> tuple[Size, ...]:
     if not spec.shape.is_compatible_with(shape):
         raise InvalidSettings(f"the state {spec.name!r} is {spec.shape}, so it cannot be {shape}")
     if abs(math.prod(shape)) * spec.dtype.element_bytes > MAX_TENSOR_BYTES:
         raise InvalidSettings(f"the state {spec.name!r} would be over {MAX_TENSOR_BYTES} bytes")
-    return tuple(rows if size < 0 else size for size in shape)
+    return tuple(rows(spec, axis) if size < 0 else size for axis, size in enumerate(shape))
 
 
 def _initial(
@@ -164,7 +180,7 @@ def _initial(
     return decode_block(memoryview(state.file.read_bytes()), row, spec.dtype, spec.name).copy()
 
 
-def _control_input(spec: TensorSpec, control: Control, rows: Size) -> HiddenInput:
+def _control_input(spec: TensorSpec, control: Control, rows: _Rows) -> HiddenInput:
     """It has one element for each row."""
     kinds = ("int", "string") if control.kind == "id" else ("bool", "int", "float")
     sizes = (-1, 1) if spec.shape.sizes is None else spec.shape.sizes
@@ -172,5 +188,5 @@ def _control_input(spec: TensorSpec, control: Control, rows: Size) -> HiddenInpu
         raise InvalidSettings(
             f"the input {spec} cannot be the control for a sequence's {control.kind}"
         )
-    each = [rows if axis == 0 and size < 0 else 1 for axis, size in enumerate(sizes)]
+    each = [rows(spec, 0) if axis == 0 and size < 0 else 1 for axis, size in enumerate(sizes)]
     return HiddenInput(spec.name, spec.dtype, tuple(each))

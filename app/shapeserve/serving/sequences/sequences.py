@@ -5,11 +5,15 @@ import math
 import random
 import time
 from collections import deque
+from collections.abc import Iterator
 
-from shapeserve.errors import InvalidState, NotFound, Overloaded, TooLarge, quote
+from shapeserve.errors import InvalidState, NotFound, Overloaded, quote
+from shapeserve.serving.lifecycle.base_entry import Period
 from shapeserve.serving.lifecycle.manager import ModelManager
+from shapeserve.serving.pipelines.served_pipeline import ServedPipeline
 from shapeserve.serving.sequences.directory import Directory, Key
-from shapeserve.serving.servable import Lease, SequenceStep, State
+from shapeserve.serving.sequences.state import require_state_fits
+from shapeserve.serving.servable import Lease, SequenceStep, Servable, State
 from shapeserve.tensors.sizes import size_of
 
 _SWEEP_SECONDS = 1.0
@@ -20,14 +24,13 @@ def new_id() -> str:
     return str(random.randrange(1, 1 << 31))
 
 
+def was_unloaded(model: str) -> NotFound:
+    return NotFound(f"model {model!r} or a step of it was unloaded, which ended its sequences")
+
+
 def check_state_size(step: SequenceStep, max_state_bytes: int) -> int:
-    size, most = 0 if step.end else sum(map(size_of, step.after.values())), max_state_bytes // 2
-    if size > most:
-        raise TooLarge(
-            f"the sequence's state would take {size} bytes, and one may take {most} "
-            "(half of --max-state-bytes)",
-            limit=most,
-        )
+    size = 0 if step.end else sum(map(size_of, step.after.values()))
+    require_state_fits(size, max_state_bytes)
     return size
 
 
@@ -40,6 +43,11 @@ class Sequence:
         self.state: State = {}
         self.size, self.expires_at = 0, math.inf
         self.has_started, self.is_open = False, True
+        self.periods: list[Period] = []  # of its model, and of a pipeline's steps
+
+    @property
+    def is_served(self) -> bool:
+        return not any(period.is_over for period in self.periods)
 
 
 class Sequences:
@@ -80,26 +88,18 @@ class Sequences:
         """If it is here, and no step of it runs or waits."""
         return None if key in self._queues else self.find(key)
 
-    def is_served(self, sequence: Sequence) -> bool:
-        entry = self._manager.entries.get(sequence.lease.servable.id)
-        return entry is not None and not entry.plan.unloaded
-
     def unknown(self, key: Key) -> NotFound:
         model, id = key
-        self.require_served(model)
-        plan = self._manager.entries[model].plan
+        if (plan := self._manager.entry(model).plan).unloaded:
+            return was_unloaded(model)
         own = plan.versions[plan.default].settings.sequence_idle_seconds
         return NotFound(
             f"model {model!r} has no sequence {quote(id)} here: it was never started, has ended, "
             f"was idle for {own or self._settings.sequence_idle_seconds:g} s, was lost with its "
-            "worker, or is on another replica",
+            "worker or in an unload, or is on another replica",
             hint="start it again",
             sequence=id,
         )
-
-    def require_served(self, model: str) -> None:
-        if self._manager.entry(model).plan.unloaded:
-            raise NotFound(f"model {model!r} is unloaded, which ended its sequences")
 
     def open(self, lease: Lease, key: Key | None) -> Sequence:
         """It takes the lease over, even if it raises."""
@@ -112,6 +112,7 @@ class Sequences:
             lease.release()
             raise
         sequence = Sequence(lease, key, self._idle_seconds(lease))
+        sequence.periods = [*self._periods(lease.servable)]
         self._count += 1
         if key is not None:
             self._named[key] = sequence
@@ -142,16 +143,23 @@ class Sequences:
         if step.start:
             earlier, sequence.lease = sequence.lease, lease.renew()
             sequence.idle_seconds = self._idle_seconds(lease)
+            sequence.periods = [*self._periods(lease.servable)]
             earlier.release()
         self._bytes += size - sequence.size
         sequence.state, sequence.size, sequence.has_started = step.after, size, True
+
+    def _periods(self, servable: Servable) -> Iterator[Period]:
+        if entry := self._manager.entries.get(servable.id):
+            yield entry.period
+        for step in servable.steps if isinstance(servable, ServedPipeline) else ():
+            yield from self._periods(step)
 
     def _idle_seconds(self, lease: Lease) -> float:
         own = lease.servable.settings.sequence_idle_seconds
         return own or self._settings.sequence_idle_seconds
 
     def _has_lapsed(self, sequence: Sequence, now: float) -> bool:
-        return now > sequence.expires_at or not self.is_served(sequence)
+        return now > sequence.expires_at or not sequence.is_served
 
     async def keep_sweeping(self) -> None:
         while True:

@@ -1,5 +1,6 @@
 """The tensors that a stateful model feeds back to itself, and a run that carries them."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -7,7 +8,14 @@ from typing import TypeAlias
 
 import numpy as np
 
-from shapeserve.errors import InvalidRequest, InvalidValue, MissingInput, quote, wrong_shape
+from shapeserve.errors import (
+    InvalidRequest,
+    InvalidValue,
+    MissingInput,
+    TooLarge,
+    quote,
+    wrong_shape,
+)
 from shapeserve.serving.config.state_settings import Control
 from shapeserve.serving.servable import Cancel, Deliver, Outcome, RequestInfo, SequenceStep
 from shapeserve.tensors.dtypes import STRING, Array, DType
@@ -21,8 +29,17 @@ def needs_sequence(model: str) -> InvalidRequest:
         f"model {model!r} keeps state, so each request belongs to a sequence",
         hint='at /predict, add "sequence": {"id": "a", "start": true} and then only the id; or '
         "put sequence_id in the query or in Triton's parameters, "
-        "or open the WebSocket at the model's /stream",
+        "or open the WebSocket at the model's /stream, as Client.stream does",
     )
+
+
+def require_state_fits(size: int, max_state_bytes: int) -> None:
+    if size > (most := max_state_bytes // 2):
+        raise TooLarge(
+            f"the sequence's state would take {size} bytes, and one may take {most} "
+            "(half of --max-state-bytes)",
+            limit=most,
+        )
 
 
 @dataclass(frozen=True)
@@ -31,9 +48,11 @@ class HiddenInput:
     dtype: DType
     sizes: tuple[Size, ...]  # at the start of a sequence
 
+    def shape(self, given: Tensors) -> list[int]:
+        return [size if isinstance(size, int) else _size_of(given, *size) for size in self.sizes]
+
     def filled(self, value: object, given: Tensors) -> Array:
-        shape = [size if isinstance(size, int) else _size_of(given, *size) for size in self.sizes]
-        return np.full(shape, value, self.dtype.numpy)
+        return np.full(self.shape(given), value, self.dtype.numpy)
 
 
 @dataclass(frozen=True)
@@ -64,6 +83,12 @@ class StateLayout:
         self.whole.check(feeds)
         return feeds
 
+    def made_bytes(self, given: Tensors, step: SequenceStep) -> int:
+        """What `feeds` would allocate. An empty input can state any number of rows."""
+        made = [hidden for hidden, _ in self.controls]
+        made += () if step.place in step.before else self.tensors
+        return sum(math.prod(each.shape(given)) * each.dtype.element_bytes for each in made)
+
     def first_feeds(self, given: Tensors) -> Tensors:
         return self.feeds(given, SequenceStep("1", start=True, end=False))
 
@@ -80,8 +105,11 @@ class StateLayout:
 class Stateful:
     """Wraps a scheduler's `submit`. To the scheduler, a step is a request like any other."""
 
-    def __init__(self, model: str, layout: StateLayout, submit: Callable[..., Cancel]) -> None:
+    def __init__(
+        self, model: str, layout: StateLayout, submit: Callable[..., Cancel], max_state_bytes: int
+    ) -> None:
         self._model, self._layout, self._submit = model, layout, submit
+        self._max_state_bytes = max_state_bytes
         self._fed_back = tuple(dict.fromkeys(tensor.output for tensor in layout.tensors))
         self._is_hidden = layout.signature.outputs.keys().isdisjoint(self._fed_back)
 
@@ -96,6 +124,9 @@ class Stateful:
     ) -> Cancel:
         if (step := request.sequence) is None:
             raise needs_sequence(self._model)
+        if (step.start or self._layout.controls) and (size := self._layout.made_bytes(feeds, step)):
+            require_state_fits(size, self._max_state_bytes)
+            request.hold(size)
         every = outputs + self._fed_back
         every = every if self._is_hidden else tuple(dict.fromkeys(every))
         keep = partial(self._keep, step, outputs, deliver)

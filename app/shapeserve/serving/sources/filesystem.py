@@ -48,6 +48,8 @@ class Folder:
                 is_like_hub = len(path.parts) == 2 and not path.parent.exists()
                 hint = f"for a model on the Hugging Face Hub, give hf://{path}" * is_like_hub
                 raise InvalidSettings(f"there is no file or folder {str(path)!r}", hint=hint)
+            if path.suffix == ".toml" and path.is_file():
+                raise InvalidSettings(f"{str(path)!r} is a settings file", hint="serve its folder")
             self.owner = owner_of(path)
             self._root = self._path if self.owner == FOLDER else self._path.parent
             if name is not None:
@@ -89,7 +91,13 @@ class Folder:
 
     def notices(self, served: Container[str]) -> list[str]:
         """About files that look meant for us, and that none of the `served` ids uses."""
-        models = [found for id, found in self._latest.items() if found.is_model or id in served]
+        models = [
+            found
+            for id, found in self._latest.items()
+            if found.is_model
+            or id in served
+            or id not in self._settled  # the last may be a pipeline
+        ]
         if self.problem or any(found.unreadable for found in models):
             return []  # nobody can tell
         used = {file.path for found in models for file in (found.config, found.triton) if file}
@@ -107,7 +115,7 @@ class Folder:
             if (id := self._renamed.get(model.alias or own_id)) is not None:
                 model = replace(model, alias=None)
             claims.setdefault((id or own_id).casefold(), []).append((id or own_id, own_id, model))
-        found = {e.stem: _with_config(ModelFiles(), e) for e in visible if e.suffix == ".toml"}
+        found = self._settings_alone([e for e in visible if e.name.casefold() not in claims])
         for (id, own_id, model), *others in claims.values():
             places = [self._root / f"{name}.toml" for name in dict.fromkeys((id, own_id))]
             places.append(self._root / own_id / f"{own_id}.toml")
@@ -117,6 +125,17 @@ class Folder:
             found[id] = _with_config(replace(model, shadowed=shadowed), *places)
         self._unused = self._meant_for_us(entries, found)
         self._root.stat()  # or it went away meanwhile, and everything looked absent
+        return found
+
+    def _settings_alone(self, entries: list[Path]) -> dict[str, ModelFiles]:
+        """Each is a pipeline's, or is for a model that is yet to come."""
+        found, is_folder = {}, self.owner == FOLDER
+        for entry in entries:
+            if entry.suffix == ".toml":
+                alone = ModelFiles(is_bystander=not (is_folder and _is_settings(entry)))
+                found[entry.stem] = _with_config(alone, entry)
+            elif is_folder and os.path.isfile(inner := entry / f"{entry.name}.toml"):
+                found[entry.name] = _with_config(ModelFiles(), inner)
         return found
 
     def _entries(self) -> list[Path]:
@@ -224,7 +243,10 @@ def _why_unused(path: Path) -> str:
         return "its name holds a character that cannot be printed"
     if path.name == CONFIG_FILE:
         return "it applies only to the model whose folder it is in, when a folder is served"
-    return "a model takes one settings file, named ID.toml after its id"
+    return (
+        "a model takes one settings file, named ID.toml after its id; a pipeline's needs "
+        "[[steps]], or `hooks` that names a file with `handle`"
+    )
 
 
 def _model_folder(folder: Path, *, lone: bool) -> ModelFiles:

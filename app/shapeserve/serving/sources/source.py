@@ -36,6 +36,7 @@ class ModelFiles:
     is_linked: bool = False  # whether it comes from the `source` in its `config`
     is_downloading: bool = False  # then it has no versions yet
     error: str | None = None  # why its download failed, or cannot start
+    is_bystander: bool = False  # its settings file only happens to lie there, so it is no pipeline
     hub_names: tuple[str, ...] = ()  # as ORG/NAME, if it is from the Hub
 
     @property
