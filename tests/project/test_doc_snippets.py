@@ -4,6 +4,7 @@ import importlib.util
 import json
 import re
 import shlex
+import shutil
 import subprocess
 import tomllib
 from pathlib import Path
@@ -14,7 +15,7 @@ from shapeserve import Client, Context, Model, Settings, errors
 from tests.support.graphs import ROOT, dense, graph, identity
 from tests.support.hooks import with_hooks
 from tests.support.manifests import SECRETS
-from tests.support.manual import PAGES, check_step, example, lines, steps
+from tests.support.manual import ACTIVATED, PAGES, check_step, example, lines, steps
 from tests.support.operators import build, entry, tensor, text
 from tests.support.server import Server, folder_of, output
 
@@ -66,6 +67,19 @@ def test_the_settings_files_take_effect(server):
     assert (tokens["outputs"][0]["labels"], tokens["padding"]["enabled"]) == (["no", "yes"], True)
     assert output(server.post("/models/tokens/invoke", json=[[3, 4]])).tolist() == [[3, 4]]
     assert [spec["labels"] for spec in pets["outputs"]] == [["cat", "dog"], ["young", "adult"]]
+
+
+def test_each_of_the_readmes_lines_is_a_whole_job(serve, tmp_path):
+    for folder in "models", "examples":
+        shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns(".*"))
+    file, hub, table = table_examples("README.md", "You have")
+
+    server = serve(None, command=file.split(), env=ACTIVATED, cwd=tmp_path)
+    check_step(table, cwd=tmp_path)
+
+    assert server.post("/predict", content=(ROOT / "examples/digits.json").read_bytes()).is_success
+    assert (tmp_path / "scores.csv").read_text().startswith("label,")
+    assert f"$ {hub} &" in PAGES["README.md"].read_text()  # which the real suite runs
 
 
 def test_each_form_of_a_tensor_is_read(server):

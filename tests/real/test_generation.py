@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,10 +10,15 @@ import pytest
 from shapeserve import Client
 from tests.support.environments import environment, run
 from tests.support.graphs import ROOT
+from tests.support.manual import ACTIVATED, check_step, example, steps
 from tests.support.server import Server, refusal
 from tests.support.text_exports import PACKAGES
 
 pytestmark = pytest.mark.real
+
+PREPARING, (STARTING, _), CALLING = steps(
+    example("docs/pipelines.md", "$ python examples/generate")
+)
 
 TOKENS, END = 16, 50256
 EMOJI, FINISHED = "I love it 🙂🙂🙂", "Thanks for reading! Follow me on Twitter."
@@ -38,8 +42,10 @@ def expected():
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("generation")
-    run(sys.executable, ROOT / "examples/generate/prepare.py", folder)
-    with Server(folder) as server:
+    (folder / "examples").symlink_to(ROOT / "examples")
+    check_step(*PREPARING, cwd=folder)
+    command = STARTING.removesuffix("&").split()
+    with Server(None, command=command, env=ACTIVATED, cwd=folder) as server:
         yield server
     shutil.rmtree(folder)  # pytest would keep hundreds of megabytes
 
@@ -128,3 +134,7 @@ def test_a_bad_request_is_refused_before_any_event(server, body, max_tokens, why
     reply = server.post("/models/generate/invoke", content=body, params={"max_tokens": max_tokens})
 
     assert why in refusal(reply, 400, "invalid_request")["error"]
+
+
+def test_the_manuals_call_works(server):
+    check_step(*CALLING, port=server.port)

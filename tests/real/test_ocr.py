@@ -1,7 +1,6 @@
 """examples/ocr: a `handle` hook over PaddleOCR's detector and recogniser."""
 
 import runpy
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,12 +9,14 @@ from PIL import Image, ImageDraw, ImageFont
 from scipy import ndimage
 
 from shapeserve import Client
-from tests.support.environments import run
 from tests.support.graphs import ROOT
+from tests.support.manual import ACTIVATED, check_step, example, steps
 from tests.support.photos import saved
 from tests.support.server import Server, folder_of, refusal
 
 pytestmark = pytest.mark.real
+
+PREPARING, (STARTING, _), CALLING = steps(example("docs/pipelines.md", "$ python examples/ocr"))
 
 # Each with its place and size, from the top down.
 LINES = [
@@ -28,14 +29,17 @@ LINES = [
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory, ocr):
-    source, folder = folder_of(tmp_path_factory.mktemp("a"), **ocr), tmp_path_factory.mktemp("b")
-    run(sys.executable, ROOT / "examples/ocr/prepare.py", folder, source)
-    return folder
+    home = tmp_path_factory.mktemp("ocr")
+    (home / "examples").symlink_to(ROOT / "examples")
+    folder_of(home / "rapidocr", **ocr)
+    check_step(*PREPARING, cwd=home)
+    return home / "demo"
 
 
 @pytest.fixture(scope="module")
 def server(folder):
-    with Server(folder) as server:
+    command = STARTING.removesuffix("&").split()
+    with Server(None, command=command, env=ACTIVATED, cwd=folder.parent) as server:
         yield server
 
 
@@ -116,3 +120,9 @@ def test_patches_are_those_that_scipy_finds(folder):
         found = ndimage.find_objects(ndimage.label(mask, np.ones((3, 3)))[0])
 
         assert list(patches(mask)) == [(x.start, y.start, x.stop, y.stop) for y, x in found]
+
+
+def test_the_manuals_call_works(server, tmp_path):
+    (tmp_path / "note.png").write_bytes(drawn(LINES)[0])
+
+    check_step(*CALLING, port=server.port, cwd=tmp_path)

@@ -12,6 +12,7 @@ from websockets.sync.client import connect
 
 from tests.support.environments import run
 from tests.support.graphs import ROOT, plain_session
+from tests.support.manual import example
 from tests.support.pipelines import sequence, with_settings
 from tests.support.server import Server, folder_of, output
 
@@ -41,7 +42,7 @@ def silero():
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, silero):
     folder = folder_of(tmp_path_factory.mktemp("voice"), vad=silero)
-    with Server(with_settings(folder, vad='[state]\nstate = "stateN"'), "--workers", 2) as server:
+    with Server(with_settings(folder, vad='state.state = "stateN"'), "--workers", 2) as server:
         yield server
 
 
@@ -147,3 +148,13 @@ def test_its_example_runs(server):
     reply = server.post("/models/vad/predict", json=server.get("/models/vad/example").json())
 
     assert 0 <= output(reply, "output").item() <= 1
+
+
+def test_the_manuals_loop_gives_the_same(server, alone, utterances):
+    frames = utterances[0]
+    names = {"audio": frames[:, CONTEXT:].ravel()}
+    code = example("docs/streams.md", "import json")
+
+    exec(code.replace("localhost:8000", f"127.0.0.1:{server.port}"), names)
+
+    np.testing.assert_allclose(names["probabilities"], alone(frames), atol=1e-4)
