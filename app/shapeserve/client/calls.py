@@ -1,38 +1,26 @@
-"""`Client`: one method for each route."""
+"""`Client`: one method for each route. Those that run a model are in `inference.py`."""
 
-import io
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing
-from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar, overload
+from collections.abc import Mapping, Sequence
+from typing import Any, Self, TypeAlias
 
 import httpx
 
-from shapeserve.client import bodies, photos, tables, text
+from shapeserve.client import bodies
 from shapeserve.client.bodies import Source, json_request
 from shapeserve.client.channel import Channel, path_of, read
-from shapeserve.client.events import is_event_stream, read_events
-from shapeserve.client.failures import TimedOut, from_transport
-from shapeserve.client.photos import Photo
+from shapeserve.client.failures import TimedOut
+from shapeserve.client.inference import Document, InferenceCalls, Version, given, version_parts
 from shapeserve.client.uploads import model_content
-from shapeserve.errors import InvalidRequest, InvalidState, NotReady, quote
-from shapeserve.tasks.tables.frames import library_of
+from shapeserve.errors import InvalidState, NotReady
 from shapeserve.tensors.dtypes import Array
 
-if TYPE_CHECKING:
-    from shapeserve.client.stream import Stream
-
-Document: TypeAlias = dict[str, Any]
-Version: TypeAlias = str | int | None
 Specs: TypeAlias = Mapping[str, Any] | Sequence[Any]
-Frame = TypeVar("Frame")
 
 _POLL_SECONDS = 0.2
 
 
-class Client:
+class Client(InferenceCalls):
     """Calls a Shapeserve server. Threads may share one.
 
     `timeout` is in seconds, for each wait on the network. Calls that change nothing are tried up
@@ -49,8 +37,7 @@ class Client:
         retries: int = 3,
         **httpx_options: Any,
     ) -> None:
-        self._channel = Channel(url, api_key, admin_key, timeout, retries, httpx_options)
-        self._needs_json: set[tuple[str, Version, tuple[str, ...]]] = set()
+        super().__init__(Channel(url, api_key, admin_key, timeout, retries, httpx_options))
 
     def __enter__(self) -> Self:
         return self
@@ -60,212 +47,6 @@ class Client:
 
     def close(self) -> None:
         self._channel.close()
-
-    @overload
-    def predict(
-        self,
-        model: str,
-        feeds: Mapping[str, Any],
-        outputs: Sequence[str] | None = None,
-        *,
-        version: Version = None,
-        timeout: float | None = None,
-    ) -> dict[str, Any]: ...
-
-    @overload
-    def predict(
-        self,
-        model: str,
-        feeds: Frame,
-        outputs: Sequence[str] | None = None,
-        *,
-        version: Version = None,
-        timeout: float | None = None,
-    ) -> Frame: ...
-
-    def predict(
-        self,
-        model: str,
-        feeds: Any,
-        outputs: Sequence[str] | None = None,
-        *,
-        version: Version = None,
-        timeout: float | None = None,
-    ) -> Any:
-        """Arrays by input name in, arrays by output name out. A sequence is a list of arrays.
-
-        A pandas or polars frame gets a frame, with a row for each of its own.
-        """
-        names = (outputs,) if isinstance(outputs, str) else tuple(outputs or ())
-        options: Document = {"safe": True, "timeout": timeout}
-        if not isinstance(feeds, Mapping):
-            if library_of(feeds) is None:
-                got = type(feeds).__name__
-                raise InvalidRequest(f"feeds are a dict of inputs by name, or a frame; got {got}")
-            request = tables.request(feeds)
-            request["params"] = _given(outputs=names, version=version)
-            path = path_of("models", model, "predict")
-            reply = self._channel.send("POST", path, **options, **request)
-            return read(reply, partial(tables.results, feeds))
-        if (model, version, names) not in self._needs_json:
-            path = path_of("v2", "models", model, *_version_parts(version), "infer")
-            try:
-                request = bodies.binary_request(feeds, names)
-                reply = self._channel.send("POST", path, **options, **request)
-                return read(reply, bodies.binary_outputs)
-            except InvalidRequest as error:
-                # Binary tensors cannot carry a sequence or a map, and the server says so.
-                if error.details.get("route") != "/predict":
-                    raise
-                self._needs_json.add((model, version, names))
-        inputs = [bodies.named_tensor(name, v) for name, v in feeds.items() if v is not None]
-        request = json_request(_given(inputs=inputs or {}, outputs=names, version=version))
-        path = path_of("models", model, "predict")
-        return read(self._channel.send("POST", path, **options, **request), bodies.json_outputs)
-
-    def embed(
-        self,
-        model: str,
-        texts: str | Iterable[str],
-        *,
-        timeout: float | None = None,
-        **options: Any,
-    ) -> Array:
-        """A float32 row for each text; for one `str`, only its vector.
-
-        `options` are the route's: `prompt_name`, `dimensions`, `truncate` and `version`.
-        """
-        body = {"model": model, "input": text.listed(texts), "encoding_format": "base64"}
-        vectors = read(self._run("/v1/embeddings", body | options, timeout), text.vectors)
-        return vectors[0] if isinstance(texts, str) else vectors
-
-    def rerank(
-        self,
-        model: str,
-        query: str,
-        documents: Iterable[str],
-        *,
-        timeout: float | None = None,
-        **options: Any,
-    ) -> list[Document]:
-        """An `index` and a `relevance_score` for each document, best first.
-
-        `options` are the route's, such as `top_n`, `truncate` and `version`.
-        """
-        body = {"model": model, "query": query, "documents": text.listed(documents)}
-        return read(self._run("/v2/rerank", body | options, timeout), text.results)
-
-    def classify(
-        self,
-        model: str,
-        inputs: str | Photo | Iterable[str | Sequence[str]] | Iterable[Photo],
-        *,
-        timeout: float | None = None,
-        **options: Any,
-    ) -> list[Any]:
-        """A list of `label` and `score` for each text, pair or photo; for just one, only its list.
-
-        A photo is a `Path`, an open file or its bytes. `options` are the route's, such as `top`,
-        `truncate` and `version`.
-        """
-        given: Any = inputs
-        is_one = isinstance(given, str) or photos.is_photo(given)
-        if not is_one and not isinstance(given, Iterable):
-            raise InvalidRequest(f"give texts, or photos as a Path or bytes, got {quote(given)}")
-        path, items = (
-            path_of("models", model, "classify"),
-            text.listed([given] if is_one else given),
-        )
-        if any(map(photos.is_photo, items)):
-            request = photos.request(items, options)
-            reply = self._channel.send("POST", path, safe=True, timeout=timeout, **request)
-        else:
-            reply = self._run(path, {"inputs": items} | options, timeout)
-        results = read(reply, text.results)
-        return results[0] if is_one else results
-
-    def invoke(
-        self,
-        model: str,
-        body: Any = None,
-        *,
-        files: Mapping[str, Source] | None = None,
-        query: Mapping[str, Any] | None = None,
-        version: Version = None,
-        timeout: float | None = None,
-    ) -> Any:
-        """Call a model's hooks with bytes, text, a `Path` or JSON values; or with a form of
-        `files`, whose other fields are `body`. Never retried, since a hook may have effects."""
-        reply = self._invoke(model, body, files, query, version, timeout, stream=False)
-        return (
-            [*read_events([reply.content])]
-            if is_event_stream(reply)
-            else read(reply, bodies.hook_reply)
-        )
-
-    def events(
-        self,
-        model: str,
-        body: Any = None,
-        *,
-        files: Mapping[str, Source] | None = None,
-        query: Mapping[str, Any] | None = None,
-        version: Version = None,
-        timeout: float | None = None,
-    ) -> Iterator[Any]:
-        """As `invoke`, but gives what a `handle` hook yields as it comes. Closing it stops that."""
-        with closing(
-            self._invoke(model, body, files, query, version, timeout, stream=True)
-        ) as reply:
-            try:
-                if is_event_stream(reply):
-                    yield from read_events(reply.iter_bytes())
-                else:
-                    reply.read()
-                    yield read(reply, bodies.hook_reply)
-            except httpx.RequestError as error:
-                raise from_transport(error, safe=False) from error
-
-    def stream(
-        self,
-        model: str,
-        outputs: Sequence[str] | None = None,
-        *,
-        version: Version = None,
-        timeout: float | None = None,
-    ) -> "Stream":
-        """Start a sequence. Use it in a `with` block, and call its `predict` for each step."""
-        from shapeserve.client.stream import Stream
-
-        path, query = path_of("models", model, "stream"), _given(outputs=outputs, version=version)
-        return Stream(*self._channel.websocket(path, query, timeout))
-
-    def _invoke(
-        self,
-        model: str,
-        body: Any,
-        files: Mapping[str, Source] | None,
-        query: Mapping[str, Any] | None,
-        version: Version,
-        timeout: float | None,
-        *,
-        stream: bool,
-    ) -> httpx.Response:
-        with ExitStack() as stack:
-            if not files:
-                request = stack.enter_context(bodies.hook_request(body))
-            elif body is None or isinstance(body, Mapping):
-                parts = {name: _part(name, file, stack) for name, file in files.items()}
-                request = {"files": parts, "data": body}
-            else:
-                raise InvalidRequest("beside files, the body is a dict of the form's other fields")
-            path, params = (
-                path_of("models", model, "invoke"),
-                {**(query or {}), **_given(version=version)},
-            )
-            return self._channel.send(
-                "POST", path, params=params, timeout=timeout, stream=stream, **request
-            )
 
     def health(self) -> Document:
         """`live`, `ready`, and each model's state. Does not raise if the server is not ready."""
@@ -305,7 +86,7 @@ class Client:
     ) -> dict[str, Document]:
         """The output specs, by name, that a resize to `inputs` would give."""
         tensors = {name: bodies.named_tensor(name, v) for name, v in (values or {}).items()}
-        request = json_request(_given(inputs=_specs(inputs), values=tensors, row_by_row=row_by_row))
+        request = json_request(given(inputs=_specs(inputs), values=tensors, row_by_row=row_by_row))
         reply = self._channel.send("POST", path_of("models", model, "shapes"), safe=True, **request)
         return read(reply, lambda reply: {spec["name"]: spec for spec in reply.json()["outputs"]})
 
@@ -313,7 +94,7 @@ class Client:
         self, model: str, inputs: Specs, *, force: bool = False, row_by_row: bool | None = None
     ) -> Document:
         """`inputs` are shapes by name, or a list of `InputSpec`s or of dicts like them."""
-        body = _given(inputs=_specs(inputs), force=force or None, row_by_row=row_by_row)
+        body = given(inputs=_specs(inputs), force=force or None, row_by_row=row_by_row)
         return self._admin("POST", model, "resize", **json_request(body))
 
     def reset_shapes(self, model: str) -> Document:
@@ -336,7 +117,7 @@ class Client:
     ) -> Document:
         """`split` has percentages by version. The `shadow` gets copies of the requests."""
         shares = {str(version): share for version, share in (split or {}).items()}
-        request = json_request(_given(split=shares, shadow=shadow))
+        request = json_request(given(split=shares, shadow=shadow))
         return self._admin("PUT", model, "traffic", params=_flags(False, force), **request)
 
     def traffic(self, model: str) -> Document:
@@ -353,7 +134,7 @@ class Client:
     def delete(self, model: str, version: Version = None, *, force: bool = False) -> Document:
         """`force` deletes a version although a pipeline needs it."""
         flags = _flags(False, force and version is not None)
-        return self._admin("DELETE", model, *_version_parts(version), params=flags)
+        return self._admin("DELETE", model, *version_parts(version), params=flags)
 
     def roll_back(self, model: str) -> Document:
         """Delete the default version, so that the one before it serves."""
@@ -371,7 +152,7 @@ class Client:
         return self._admin("POST", model, "unload")
 
     def weights(self, model: str, *, version: Version = None) -> dict[str, Array]:
-        path, params = path_of("models", model, "weights"), _given(version=version)
+        path, params = path_of("models", model, "weights"), given(version=version)
         reply = self._channel.send("GET", path, safe=True, admin=True, params=params)
         return read(reply, bodies.npz_arrays)
 
@@ -398,7 +179,7 @@ class Client:
     def train(self, model: str, data: Mapping[str, Any], **settings: Any) -> Document:
         """Start a job on arrays for each input and `label`. Returns its status, with `job`."""
         content = bodies.npz_content(data)
-        return self._admin("POST", model, "train", content=content, params=_given(**settings))
+        return self._admin("POST", model, "train", content=content, params=given(**settings))
 
     def jobs(self, model: str) -> list[Document]:
         return list(self._admin("GET", model, "train")["jobs"])
@@ -418,9 +199,6 @@ class Client:
             time.sleep(_POLL_SECONDS)
         return status
 
-    def _run(self, path: str, body: Document, timeout: float | None) -> httpx.Response:
-        return self._channel.send("POST", path, safe=True, timeout=timeout, **json_request(body))
-
     def _admin(self, method: str, *parts: str | int, **request: Any) -> Document:
         path = path_of("models", *parts)
         return self._json(method, path, admin=True, safe=method == "GET", **request)
@@ -433,16 +211,8 @@ def _document(reply: httpx.Response) -> Document:
     return {**reply.json()}
 
 
-def _given(**fields: Any) -> Document:
-    return {name: value for name, value in fields.items() if value is not None}
-
-
 def _flags(stage: bool, force: bool) -> Document:
-    return _given(stage=stage or None, force=force or None)
-
-
-def _version_parts(version: Version) -> tuple[str | int, ...]:
-    return () if version is None else ("versions", version)
+    return given(stage=stage or None, force=force or None)
 
 
 def _specs(inputs: Specs) -> Any:
@@ -453,9 +223,3 @@ def _specs(inputs: Specs) -> Any:
     if isinstance(inputs, Mapping):
         return {name: fields(spec) for name, spec in inputs.items()}
     return [fields(spec) for spec in inputs]
-
-
-def _part(field: str, file: Source, stack: ExitStack) -> tuple[str, Any]:
-    if isinstance(file, bytes | bytearray | memoryview):
-        return field, io.BytesIO(file)  # which httpx sends in pieces
-    return Path(file).name, stack.enter_context(bodies.opened(file))

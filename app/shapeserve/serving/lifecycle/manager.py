@@ -5,8 +5,7 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager, closing
-from itertools import count
+from contextlib import AsyncExitStack, asynccontextmanager
 
 from shapeserve.errors import (
     InvalidRequest,
@@ -22,6 +21,7 @@ from shapeserve.serving.config.settings import Settings
 from shapeserve.serving.lifecycle.desired_state import Plan, make_plans
 from shapeserve.serving.lifecycle.entry import ModelEntry
 from shapeserve.serving.lifecycle.loader import Loader
+from shapeserve.serving.lifecycle.polling import Poller
 from shapeserve.serving.lifecycle.served_model import (
     LoadedModel,
     LoadedPipeline,
@@ -34,18 +34,12 @@ from shapeserve.serving.pipelines.entry import Entry, PipelineEntry
 from shapeserve.serving.pipelines.served_pipeline import Served
 from shapeserve.serving.rollouts.split import Caller
 from shapeserve.serving.servable import Lease
-from shapeserve.serving.sources.events import ScanTimer
 from shapeserve.serving.sources.external_data import model_bytes
 from shapeserve.serving.sources.source import ModelFiles, Source
 from shapeserve.serving.state.schema import State
 from shapeserve.serving.state.store import Store
 
 log = logging.getLogger(__name__)
-
-_SETTLING_SECONDS = 1.5  # scans go on this long after an event, since a change must be seen to end
-_TIDIED_A_POLL = 200  # models, on average
-_SWEEP_SECONDS = 2.0
-_SWEEP_SHARE = 0.01  # of the time
 
 
 class ModelManager:
@@ -65,7 +59,7 @@ class ModelManager:
         self.is_running = False
         self.first_loads_ended = asyncio.Event()
         self._refreshing = asyncio.Lock()
-        self._scan_seconds = self._last_crash = 0.0
+        self.scan_seconds = self._last_crash = 0.0
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -77,7 +71,8 @@ class ModelManager:
             await self.refresh()
             if self.state.revision and self._group.is_leader:
                 self.store.reserve_space()
-            works = self._settle(), self._poll(), self._keep_sweeping()
+            poller = Poller(self, self._source, self._group.size)
+            works = self._settle(), poller.keep_polling(), poller.keep_sweeping()
             tasks = [asyncio.create_task(work) for work in works]
             self.is_running = True
             try:
@@ -304,7 +299,7 @@ class ModelManager:
         plans = make_plans(self.found, self.state, self.store, self.owner, device, last)
         readable = (id for id, plan in plans.items() if plan.unreadable is None)
         stale = {id for id in readable if (load := loads.get(id)) and load.is_stale()}
-        self._scan_seconds = time.thread_time() - started
+        self.scan_seconds = time.thread_time() - started
         return plans, stale
 
     def _update_notices(self) -> None:
@@ -337,53 +332,6 @@ class ModelManager:
             await entry.settled()
         self.first_loads_ended.set()
         self._group.report_settled()
-
-    async def _poll(self) -> None:
-        """A `poll_seconds` that the user set is kept to, whatever a scan costs."""
-        always, busy_until = "poll_seconds" in self.settings.model_fields_set, 0.0
-        with closing(ScanTimer(self._group.size)) as timer:
-            for polls in count():
-                await asyncio.sleep(self.settings.poll_seconds)
-                try:
-                    if timer.has_events():
-                        busy_until = time.monotonic() + _SETTLING_SECONDS
-                    is_busy = self._source.is_changing or time.monotonic() < busy_until
-                    tidies = polls % (1 + len(self.entries) // _TIDIED_A_POLL) == 0
-                    if (tidies and self._tidy()) or always or is_busy or timer.is_due():
-                        await asyncio.to_thread(self._watch, timer, list(self.entries.values()))
-                        await self.refresh(patient=True)
-                        timer.scanned(self._scan_seconds)
-                except Exception:
-                    log.exception("could not check the models for changes")
-
-    def _tidy(self) -> bool:
-        """Drop idle versions, and say whether anything waits for the next scan."""
-        is_waiting = bool(self.state_problem or self._source.problem)
-        for entry in self.entries.values():
-            if isinstance(entry, PipelineEntry):
-                entry.follow_steps()
-            elif entry.others or entry.plan.on_trial:
-                entry.others.follow(entry.plan)
-            if entry.plan.is_downloading or (entry.failure and entry.failure.is_due):
-                is_waiting = True
-        return is_waiting
-
-    def _watch(self, timer: ScanTimer, entries: list[Entry]) -> None:
-        loads = filter(None, (entry.last_load for entry in entries))
-        read = (path for load in loads for path in load.watched)
-        timer.watch({*self._source.folders(), *(path.parent for path in read)})
-
-    async def _keep_sweeping(self) -> None:
-        pause = _SWEEP_SECONDS
-        await self.first_loads_ended.wait()
-        while True:
-            await asyncio.sleep(pause)
-            if self.loader.needs_sweep and not (self._source.problem or self.state_problem):
-                self.loader.needs_sweep, started = False, time.monotonic()
-                versions = {id: entry.plan.kept_versions for id, entry in self.entries.items()}
-                if await asyncio.to_thread(self.loader.preparer.cache.sweep, versions):
-                    self.loader.needs_sweep = True
-                pause = max(_SWEEP_SECONDS, (time.monotonic() - started) / _SWEEP_SHARE)
 
 
 def _is_pipeline(id: str) -> InvalidState:

@@ -54,4 +54,5 @@ def _has_only_handle(hooks: UserFile) -> bool:
 
 def _bytes(file: UserFile) -> bytes:
     """Without its zeros, UTF-16 matches too."""
-    return file.path.read_bytes().replace(b"\0", b"") if file.stamp else b""
+    content = file.path.read_bytes() if file.stamp else b""
+    return content.replace(b"\0", b"").replace(b"\r", b"\n")
