@@ -181,3 +181,14 @@ def test_a_version_that_a_pipeline_needs_is_not_deleted(serve, folder):
         assert server.info(id)["state"] == "ready"
         assert server.delete(path, params={"force": True}).status_code == 200
         assert server.info(id)["state"] == "failed"
+
+
+def test_a_resize_that_a_pipeline_needs_is_not_undone(serve, folder):
+    rows = "(float[{0}, 2] x) => (float[{0}, 2] y) {{ y = Neg(x) }}"
+    folder_of(folder, one=graph(rows.format(1)), three=graph(rows.format(3)))
+    server = serve(with_settings(folder, p=chain("one", "three")))
+    server.resize("one", {"x": [-1, 2]})
+
+    assert "'p'" in refusal(server.delete("/models/one/resize"), 409, "breaking_change")["error"]
+    assert server.predict("p", floats(3, 2).tolist()).status_code == 200
+    assert server.delete("/models/one/resize", params={"force": True}).status_code == 200

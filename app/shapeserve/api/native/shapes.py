@@ -38,9 +38,9 @@ async def resize(id: str, admin: Changer, request: Current, force: bool = False)
 
 
 @router.delete("/{id}/resize", **AS_ADMIN)
-async def undo_resize(id: str, admin: Changer) -> ModelInfo:
+async def undo_resize(id: str, admin: Changer, force: bool = False) -> ModelInfo:
     """Go back to the file's own signature."""
-    await admin.reset_shapes(id)
+    await admin.reset_shapes(id, force=force)
     return ModelInfo.after_change(admin.manager, id)
 
 

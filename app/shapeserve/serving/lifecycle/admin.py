@@ -94,11 +94,15 @@ class Admin:
                     resize = other.spec.resize_to_store(own.signature.shapes(), own.options)
                     change.update(resizes={**change.record.resizes, number: resize})
 
-    async def reset_shapes(self, id: str) -> None:
+    async def reset_shapes(self, id: str, *, force: bool = False) -> None:
         async with self.changing(id, "undo resize") as change:
             _require_no_split(entry := self.manager.model_entry(id))
             undone, resizes = {entry.plan.default, *entry.plan.on_trial}, change.record.resizes
             change.update(resizes={n: resize for n, resize in resizes.items() if n not in undone})
+            is_step = any(pipeline.uses(id) for pipeline in self.manager.pipelines)
+            if is_step and not force and (old := await self.answering(id)):
+                new = await self.load_version(id, change, entry.plan.default, change.previous)
+                await require_pipelines_fit(self.manager, old, new.summary, is_next=False)
 
     async def load(self, id: str) -> None:
         async with self.changing(id, "load") as change:
