@@ -4,7 +4,7 @@ export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
 .PHONY: serve install lint bench soak digits churn test test-real test-packaging test-clients \
-	test-conformance test-browser test-cluster test-asgi test-s3
+	test-conformance test-browser test-cluster test-asgi test-s3 test-deploy
 
 serve: install
 	@$(BIN)/shapeserve serve models $(FLAGS)
@@ -25,6 +25,11 @@ test-cluster: .venv/.dev .tools/manifests/.made
 
 test-s3: .venv/.dev
 	PATH="$$PATH:$(CURDIR)/.tools/minio/bin" scripts/loopback_only.sh $(BIN)/pytest -q -m s3
+
+test-deploy: export PATH := $(PATH):$(CURDIR)/.tools/deploy/bin
+test-deploy: .venv/.dev
+	$(BIN)/python -m tests.support.containers
+	scripts/loopback_only.sh $(BIN)/pytest -q -m deploy
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

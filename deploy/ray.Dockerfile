@@ -3,7 +3,7 @@ FROM rayproject/ray:2.61.0-py312
 COPY --chown=ray pyproject.toml README.md LICENSE /tmp/source/
 COPY --chown=ray app /tmp/source/app
 # Where the second file exists, Ray does not ask the metadata addresses which cloud it is in.
-RUN pip install --no-cache-dir "/tmp/source[ray,remote,train,otel]" \
+RUN pip install --no-cache-dir "/tmp/source[all,ray,otel]" \
     && rm -rf /tmp/source \
     && echo '{}' > ~/ray_bootstrap_config.yaml
 ENV ORT_DISABLE_TELEMETRY=1
