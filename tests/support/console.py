@@ -1,6 +1,10 @@
 """A browser page on the console, which notes everything that must never happen there."""
 
 import re
+import threading
+import time
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlencode
 
 from playwright.sync_api import expect
@@ -10,7 +14,7 @@ from tests.support.server import eventually
 PATIENCE_MS = 60_000
 # Chromium logs each refusal and each lost connection, whether or not the page deals with it.
 _FAILED_LOAD = re.compile(r"Failed to load resource: (?:.* status of (\d+)|(net)::)")
-_REPORT_VIOLATIONS = """addEventListener("securitypolicyviolation", (event) =>
+REPORT_VIOLATIONS = """addEventListener("securitypolicyviolation", (event) =>
     console.error(`${event.violatedDirective} blocked ${event.blockedURI}`))"""
 
 expect.set_options(timeout=PATIENCE_MS)
@@ -22,7 +26,7 @@ class Console:
         self.page, self.root, self.faults, self.urls = page, root, [], []
         self._expected = set(map(str, expected))
         page.set_default_timeout(PATIENCE_MS)
-        page.add_init_script(_REPORT_VIOLATIONS)
+        page.add_init_script(REPORT_VIOLATIONS)
         page.on("console", self._logged)
         page.on("pageerror", lambda error: self.faults.append(error.stack or error.message))
         page.on("request", lambda request: self.urls.append(request.url))
@@ -119,3 +123,40 @@ def numbers(cells):
 
 def upload(name, content, media_type=""):
     return {"name": name, "mimeType": media_type, "buffer": content}
+
+
+@contextmanager
+def breaking_off(server):
+    """The URL of a proxy that loses the connection after a stream's first event."""
+
+    class Proxy(BaseHTTPRequestHandler):
+        protocol_version = "HTTP/1.1"
+
+        def do_GET(self):
+            reply = server.get(self.path)
+            self.send_response(reply.status_code)
+            self.send_header("content-type", reply.headers["content-type"])
+            self.send_header("content-length", len(reply.content))
+            self.send_header("connection", "close")
+            self.end_headers()
+            self.wfile.write(reply.content)
+
+        def do_POST(self):
+            self.rfile.read(int(self.headers["content-length"]))
+            self.send_response(200)
+            self.send_header("content-type", "text/event-stream")
+            self.send_header("transfer-encoding", "chunked")
+            self.end_headers()
+            self.wfile.write(b'd\r\ndata: "one"\n\n\r\n')
+            time.sleep(0.5)  # a browser may drop what arrives together with the failure
+            self.close_connection = True
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Proxy) as proxy:
+        threading.Thread(target=proxy.serve_forever, args=[0.05], daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{proxy.server_port}"
+        finally:
+            proxy.shutdown()

@@ -24,7 +24,8 @@ export function urlOf(path) {
 
 /**
  * The reply's `blob` and `headers`. `role` is "api" or "admin". A `background` call is one that the
- * user did not make, so it opens no dialog and does not wait for long.
+ * user did not make, so it opens no dialog and does not wait for long. One that `mayStream` gets a
+ * `stream` in place of the blob, if the reply is of server-sent events.
  */
 export async function send(path, options = {}) {
   const { role = "api", background = false } = options;
@@ -57,7 +58,8 @@ export async function requireAdmin() {
   await send("ui/admin", { role: "admin" });
 }
 
-async function sendOnce(path, { method = "GET", body, headers, signal, background }, key) {
+async function sendOnce(path, options, key) {
+  const { method = "GET", body, headers, signal, background, mayStream } = options;
   const request = {
     method,
     body,
@@ -68,17 +70,22 @@ async function sendOnce(path, { method = "GET", body, headers, signal, backgroun
   let reply, blob;
   try {
     reply = await fetch(urlOf(path), request);
+    const isStream = reply.headers.get("content-type")?.startsWith("text/event-stream");
+    if (mayStream && reply.ok && isStream) return { stream: reply.body, headers: reply.headers };
     blob = await reply.blob();
   } catch {
     // A browser does not tell these causes apart.
     const hint = "or the file is past the server's size limit, or has changed since it was chosen";
     throw new Problem("the server is not answering", { hint: body instanceof Blob ? hint : "" });
   }
-  if (!reply.ok) throw readRefusal(reply.status, await blob.text());
-  return { blob, headers: reply.headers };
+  if (reply.ok) return { blob, headers: reply.headers };
+  const { status } = reply;
+  const refusal = readRefusal(await blob.text(), status);
+  throw refusal ?? new Problem(`the reply was HTTP ${status}`, { status });
 }
 
-function readRefusal(status, text) {
+/** The Problem that the server's JSON describes, or null. */
+export function readRefusal(text, status) {
   try {
     const { error, code, hint, inputs, differences } = JSON.parse(text);
     const suffix = `; ${hint}`;
@@ -88,5 +95,5 @@ function readRefusal(status, text) {
   } catch {
     // It is a proxy's page, not our JSON.
   }
-  return new Problem(`the reply was HTTP ${status}`, { status });
+  return null;
 }

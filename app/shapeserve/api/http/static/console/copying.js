@@ -5,7 +5,8 @@ import { problemBox } from "./feedback.js";
 import { isSameRequest } from "./reply.js";
 import { asCurl, asPython } from "./snippets.js";
 
-export function copyButtons(request) {
+/** `asCode(request)` adds what only the code needs. */
+export function copyButtons(request, asCode) {
   const result = el("div", { class: "stack", "aria-live": "polite" });
   let copied = null;
 
@@ -18,7 +19,7 @@ export function copyButtons(request) {
     const code = el(
       "pre",
       { tabindex: 0, "aria-label": "Code", "aria-live": "off" },
-      write(copied),
+      write(asCode(copied)),
     );
     const verdict = muted("");
     const where =

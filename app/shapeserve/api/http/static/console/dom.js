@@ -1,6 +1,6 @@
 // Builds elements. A string only ever becomes a text node, so nothing from a model is markup.
 
-const SVG_TAGS = new Set(["svg", "path"]);
+const SVG_TAGS = new Set(["svg", "g", "path", "rect", "foreignObject"]);
 
 /** Attributes that are false or missing are left out, and `onNAME` adds a listener. */
 export function el(tag, attributes = {}, ...children) {

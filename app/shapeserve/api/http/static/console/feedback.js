@@ -21,7 +21,7 @@ export function problemLines(problem, withCode = true) {
   return [
     el("p", {}, sentence(problem.message)),
     problem.hint ? el("p", { class: "hint" }, sentence(problem.hint)) : null,
-    withCode && problem.code && el("code", {}, `${problem.status} ${problem.code}`),
+    withCode && problem.code && el("code", {}, `${problem.status ?? ""} ${problem.code}`.trim()),
   ];
 }
 

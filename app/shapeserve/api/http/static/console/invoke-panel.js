@@ -20,7 +20,7 @@ export function invokePanel(id) {
     return { route: "invoke", query: query.parameters(), body, headers };
   };
   const fields = [editor.node, query.node];
-  return workbench({ id, fields, controls: editor.chooseFile, request, show });
+  return workbench({ id, fields, controls: editor.chooseFile, request, show, isForHooks: true });
 }
 
 function mediaType(body) {

@@ -10,6 +10,7 @@ const MOST_WATCHED = 8;
 const SLACK_SECONDS = 3;
 const TAIL = 0.95;
 
+const opened = new Map(); // the ids of the models that each runs as steps
 const watched = new Map(); // by id: its latest `reading`, and the `intervals` between readings
 let resident = null;
 
@@ -18,10 +19,20 @@ export function now() {
 }
 
 export function watch(id) {
-  const kept = watched.get(id) ?? { reading: null, intervals: [] };
-  watched.delete(id);
-  watched.set(id, kept);
-  if (watched.size > MOST_WATCHED) watched.delete(watched.keys().next().value);
+  const steps = opened.get(id) ?? [];
+  opened.delete(id);
+  if (opened.size >= MOST_WATCHED) opened.delete(opened.keys().next().value);
+  watchSteps(id, steps);
+}
+
+/** These are watched for as long as their pipeline is. */
+export function watchSteps(id, steps) {
+  opened.set(id, steps);
+  const wanted = new Set([...opened].flat(2));
+  for (const each of watched.keys()) if (!wanted.has(each)) watched.delete(each);
+  for (const each of wanted) {
+    if (!watched.has(each)) watched.set(each, { reading: null, intervals: [] });
+  }
 }
 
 /** Null if the latest reading failed. */
@@ -32,6 +43,12 @@ export function residentBytes() {
 /** Each ends at its `time`. One with no `gains` is a gap, in which nothing is known. */
 export function intervalsOf(id) {
   return (watched.get(id)?.intervals ?? []).filter(({ time }) => time > now() - KEPT_SECONDS);
+}
+
+/** The server's whole life as one interval, or none before the first reading. */
+export function lifetimeOf(id) {
+  const reading = watched.get(id)?.reading;
+  return reading ? [{ time: reading.time, seconds: NaN, gains: reading.counters }] : [];
 }
 
 export async function pollMetrics(expectedSeconds) {

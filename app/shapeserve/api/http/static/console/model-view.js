@@ -4,12 +4,13 @@ import { modelPath, send } from "./api.js";
 import { el, fill, muted, onChange } from "./dom.js";
 import { invokePanel } from "./invoke-panel.js";
 import { refresh } from "./listing.js";
-import { hasSignature, isServing } from "./model.js";
+import { hasSignature, isOnlyAHook, isPipeline, isServing } from "./model.js";
 import { photoPanel } from "./photo-panel.js";
 import { linkTo } from "./place.js";
 import { predictPanel } from "./predict-panel.js";
 import { rolloutPanel } from "./rollout-panel.js";
 import { shapesPanel } from "./shapes-panel.js";
+import { stepsPanel } from "./steps-panel.js";
 import { summary } from "./summary.js";
 import { isMadeForTables, tablePanel, takesTables } from "./table-panel.js";
 import { tabList } from "./tabs.js";
@@ -19,20 +20,22 @@ import { trainingPanel } from "./training-panel.js";
 import { versionsPanel } from "./versions-panel.js";
 
 const mayHaveAGraph = (model) => hasSignature(model) || !isServing(model);
-const hasVersions = (model) => model.versions.length > 0;
+const mayTrain = (model) => mayHaveAGraph(model) && !isPipeline(model);
+const mayRollOut = (model) => model.versions.length > 0 && !isPipeline(model);
 const alsoTakesTables = (model) => takesTables(model) && !isMadeForTables(model);
 
 // A panel is made as `(id) => { node, update(model), poll(), redraw() }`; the methods are optional.
 // The first that suits a model is the one that opens.
 const TABS = [
+  { name: "steps", title: "Steps", make: stepsPanel, suits: (model) => model.steps?.length },
   { name: "invoke", title: "Invoke", make: invokePanel, suits: (model) => model.hooks },
   { name: "text", title: "Text", make: textPanel, suits: (model) => model.text },
   { name: "photo", title: "Photo", make: photoPanel, suits: (model) => model.image },
   { name: "table", title: "Table", make: tablePanel, suits: isMadeForTables },
-  { name: "predict", title: "Predict", make: predictPanel, suits: () => true },
+  { name: "predict", title: "Predict", make: predictPanel, suits: (model) => !isOnlyAHook(model) },
   { name: "table", title: "Table", make: tablePanel, suits: alsoTakesTables },
   { name: "shapes", title: "Shapes", make: shapesPanel, suits: mayHaveAGraph },
-  { name: "rollout", title: "Rollout", make: rolloutPanel, suits: hasVersions },
+  { name: "rollout", title: "Rollout", make: rolloutPanel, suits: mayRollOut },
   {
     name: "versions",
     title: "Versions",
@@ -40,7 +43,7 @@ const TABS = [
     suits: () => true,
     worksUnloaded: true,
   },
-  { name: "training", title: "Training", make: trainingPanel, suits: mayHaveAGraph },
+  { name: "training", title: "Training", make: trainingPanel, suits: mayTrain },
 ];
 
 export function modelView(id) {
@@ -53,9 +56,12 @@ export function modelView(id) {
   let open = null;
   let openTab = null;
   let visits = 0;
+  let hasBatches = true;
 
   const draw = onChange((model, wanted) => {
     fill(about, summary(model));
+    hasBatches = !isPipeline(model);
+    fill(plots, traffic(id, hasBatches));
     const offered = TABS.filter((tab) => tab.suits(model));
     const isUsable = (tab) => tab.worksUnloaded || isServing(model);
     const tab = offered.find(({ name }) => name === wanted) ?? offered.find(isUsable);
@@ -82,11 +88,10 @@ export function modelView(id) {
     update: (model, wanted) => draw(model, wanted ?? openTab, visits),
     poll: () => open?.poll?.(),
     reopened() {
-      visits += 1; // so that what a panel fetches for itself is fetched again
-      fill(plots, traffic(id));
+      visits += 1; // so that it is drawn again, and a panel fetches its own data again
     },
     redraw() {
-      fill(plots, traffic(id));
+      fill(plots, traffic(id, hasBatches));
       open?.redraw?.();
     },
   };

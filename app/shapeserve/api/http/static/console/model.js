@@ -16,6 +16,15 @@ export function hasSignature(model) {
   return model.outputs.length > 0;
 }
 
+/** It has no model file, and runs other models: by its `steps`, or in a `handle` hook. */
+export function isPipeline(model) {
+  return Boolean(model.steps || model.wasPipeline);
+}
+
+export function isOnlyAHook(model) {
+  return model.steps?.length === 0;
+}
+
 export function isServing(model) {
   return model.state === "ready" || (model.state === "available" && hasSignature(model));
 }

@@ -29,6 +29,7 @@ export function predictPanel(id) {
     fill(exampleProblem, problem && problemBox(problem));
     if (!body) return;
     const isUntouched = editor.body() === example;
+    delete body.sequence; // the page numbers the steps, and says so in the query
     example = formatJson(body);
     if (overwrite || isUntouched) editor.setText(example);
   }
@@ -37,7 +38,7 @@ export function predictPanel(id) {
   function request() {
     const body = editor.body();
     const type = body instanceof File ? "application/octet-stream" : "application/json";
-    return { route: "predict", body, headers: { "content-type": type } };
+    return { route: "predict", body, headers: { "content-type": type }, mayNameSequence: true };
   }
 
   const bench = workbench({

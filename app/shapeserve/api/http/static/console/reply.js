@@ -2,10 +2,12 @@
 
 import { send } from "./api.js";
 import { button, el, fill, muted, onChange } from "./dom.js";
+import { eventLog } from "./event-log.js";
 import { noticeBox, problemBox } from "./feedback.js";
-import { formatBytes, formatSeconds } from "./format.js";
+import { counted, formatBytes, formatSeconds } from "./format.js";
 import { shareOf } from "./model.js";
 import { Problem } from "./problem.js";
+import { followStream } from "./streamed-reply.js";
 
 const MOST_SHOWN_BYTES = 64e6; // parsed, it takes several times as much
 const MOST_KEPT_BYTES = 128e6; // over all the models that have been opened
@@ -21,37 +23,102 @@ const kept = new Map(); // the size of each reply, by the function that lets go 
 export function replyView(show, keep) {
   const caveat = el("div", { "aria-live": "polite" });
   const blank = (text) => el("div", { class: "blank" }, muted(text));
-  const content = el("div", { class: "stack", "aria-live": "polite" });
+  const content = el("div", { class: "stack", "aria-live": "polite", tabindex: -1 });
+  // A screen reader should announce the footer, and not all of this.
+  const views = el("div", { class: "stack", "aria-live": "off" });
+  const state = muted("");
+  const stop = button("Stop", () => running.abort());
+  const progress = el("div", { class: "row apart" }, state, stop);
   let running = null;
   let shown = null; // the request that the content is about, and the version that answered it
-  let current, model;
+  let current, model, wasStreamed;
 
-  async function run(request) {
+  /** `asStep(request)` may make it a step of a sequence. */
+  async function run(request, asStep) {
+    if (running?.isStep) return; // giving a step up would leave its sequence in doubt
     const note = running ? "Running this in place of the request before…" : "Running…";
     running?.abort();
     const own = (running = new AbortController());
-    settle(null, muted(note));
-    let sent, outcome;
+    fill(state, note);
+    fill(views);
+    settle([views, progress]);
+    let sent, step, outcome, failure;
     try {
-      sent = request();
-      outcome = await exchange(sent, own.signal, show, keep);
+      step = asStep((sent = request()));
+      own.isStep = Boolean(step.ended);
+      outcome = await exchange(step, own.signal);
     } catch (problem) {
-      outcome = { nodes: problemBox(problem) };
+      failure = problem;
+      const isStopped = own.signal.aborted && problem instanceof Problem;
+      outcome = { last: isStopped ? noticeBox("You stopped this request.") : problemBox(problem) };
     }
+    step?.ended?.(failure);
     if (own !== running) return;
     running = null;
-    const { nodes, version, bytes } = outcome;
-    settle(sent && { sent, version, wasServing: shareOf(model, version) > 0 }, nodes);
+    const { last, version, bytes } = outcome;
+    const hadFocus = progress.contains(document.activeElement);
+    // The views stay where they are, with their focus and how far they are scrolled.
+    progress.replaceWith(el("div", { class: "stack" }, last));
+    if (failure) views.remove();
+    if (hadFocus) content.focus();
+    shown = sent && { sent, version, wasServing: shareOf(model, version) > 0 };
+    warn(doubt());
     if (bytes) remember(release, bytes);
   }
 
-  function release() {
-    settle(null, blank("This reply was let go to save memory. Run the request again."));
+  async function exchange(sent, signal) {
+    const started = performance.now();
+    const options = { method: "POST", body: sent.body, headers: sent.headers, signal };
+    const { stream, ...whole } = await send(sent.path, { ...options, mayStream: true });
+    if (signal.aborted) throw new Problem("the request was given up");
+    wasStreamed = Boolean(stream);
+    const { blob, ending, count } = stream ? await showStream(stream, signal) : whole;
+    const seconds = (performance.now() - started) / 1000;
+    const { headers } = whole;
+    const reply = { blob, headers, sent, version: headers.get("x-model-version") };
+    const file = stream ? blob : await showWhole(reply, signal);
+    const facts = [
+      sent.step && `Step ${sent.step}`,
+      reply.version && `Version ${reply.version}`,
+      stream && counted(count, "event"),
+      formatSeconds(seconds),
+      formatBytes(blob.size),
+    ];
+    const footer = el(
+      "div",
+      { class: "row apart" },
+      el("span", { class: "muted" }, facts.filter(Boolean).join(" · ")),
+      button("Download", () => download(file, sent.saveAs)),
+    );
+    return { last: [ending, footer], version: reply.version, bytes: blob.size };
   }
 
-  function settle(about, nodes) {
+  async function showStream(stream, signal) {
+    const log = eventLog();
+    fill(views, log.node);
+    fill(state, "Streaming…");
+    return { ...(await followStream(stream, log, signal, MOST_SHOWN_BYTES)), count: log.count() };
+  }
+
+  /** Gives the file to download. */
+  async function showWhole(reply, signal) {
+    const isShown = reply.blob.size <= MOST_SHOWN_BYTES;
+    const file = (isShown && (await keep?.(reply))) || reply.blob;
+    const nodes = isShown
+      ? await show({ ...reply, file })
+      : noticeBox("This reply is too large to show here. Download it instead.");
+    if (signal === running?.signal) fill(views, nodes);
+    return file;
+  }
+
+  function release() {
+    fill(views);
+    settle(blank("This reply was let go to save memory. Run the request again."));
+  }
+
+  function settle(nodes) {
     kept.delete(release);
-    shown = about;
+    shown = null;
     fill(content, nodes);
     warn(doubt());
   }
@@ -75,40 +142,11 @@ export function replyView(show, keep) {
   }
 
   fill(content, blank("Run a request to see its reply."));
-  return { node: [caveat, content], run, compare };
+  return { node: [caveat, content], run, compare, wasStreamed: () => wasStreamed };
 }
 
 export function isSameRequest(one, other) {
   return one?.path === other?.path && one?.body === other?.body;
-}
-
-async function exchange(sent, signal, show, keep) {
-  const started = performance.now();
-  const options = { method: "POST", body: sent.body, headers: sent.headers, signal };
-  const { blob, headers } = await send(sent.path, options);
-  const seconds = (performance.now() - started) / 1000;
-  if (signal.aborted) throw new Problem("another request took its place");
-  const reply = { blob, headers, sent, version: headers.get("x-model-version") };
-  const isShown = blob.size <= MOST_SHOWN_BYTES;
-  const file = (isShown && (await keep?.(reply))) || blob;
-  const facts = [
-    reply.version && `Version ${reply.version}`,
-    formatSeconds(seconds),
-    formatBytes(blob.size),
-  ];
-  const footer = [
-    el("span", { class: "muted" }, facts.filter(Boolean).join(" · ")),
-    button("Download", () => download(file, sent.saveAs)),
-  ];
-  const views = isShown
-    ? await show({ ...reply, file })
-    : noticeBox("This reply is too large to show here. Download it instead.");
-  const nodes = [
-    // Of all this, a screen reader should announce only the footer.
-    el("div", { class: "stack", "aria-live": "off" }, views),
-    el("div", { class: "row apart" }, footer),
-  ];
-  return { nodes, version: reply.version, bytes: blob.size };
 }
 
 function remember(release, bytes) {

@@ -76,11 +76,13 @@ function compareStep(id) {
   const feed = adminFeed(modelPath(id, "traffic"), report.show);
   let shadow;
 
-  const offer = onChange((version, shadow, isAnswering) => {
-    const canStart = Boolean(version) && version !== shadow && !isAnswering;
-    const why = !version
-      ? "Stage a version, and it can get copies of the real requests."
-      : `Version ${version} answers callers, so it cannot be the shadow.`;
+  const offer = onChange((version, shadow, isAnswering, isStateful) => {
+    const canStart = Boolean(version) && version !== shadow && !isAnswering && !isStateful;
+    const why = isStateful
+      ? "A stateful model has no shadow, since a copy of a request would lack its sequence's state."
+      : !version
+        ? "Stage a version, and it can get copies of the real requests."
+        : `Version ${version} answers callers, so it cannot be the shadow.`;
     fill(
       actions,
       canStart && button(`Shadow version ${version}`, () => startShadow(id, version)),
@@ -93,7 +95,7 @@ function compareStep(id) {
 
   function update(model, version) {
     ({ shadow } = model);
-    offer(version, shadow, shareOf(model, version) > 0);
+    offer(version, shadow, shareOf(model, version) > 0, model.stateful);
     forget(shadow, model.version);
     feed.node.hidden = !shadow;
     if (shadow) feed.load();

@@ -3,13 +3,14 @@
 import { modelPath, sendForJson } from "./api.js";
 import { button, el, field, fill, form, muted, onChange } from "./dom.js";
 import { noticeBox, problemBox } from "./feedback.js";
+import { isPipeline } from "./model.js";
 import { resize, undoResize } from "./shape-changes.js";
 import { dimsOf, readSpec, specTable } from "./specs.js";
 
 const TYPING_PAUSE_MS = 200;
 const HELP =
   "A dim is a size such as 8, a range such as 1..32, or -1 for any. " +
-  "Dims of one name change together. Nothing is resized until you apply it.";
+  "Dims of one name change together.";
 
 export function shapesPanel(id) {
   const fields = el("div", { class: "stack", oninput: edited });
@@ -66,6 +67,9 @@ export function shapesPanel(id) {
 
   const apply = () => own(resize(id, model.inputs, editedSpecs, own));
   const reset = () => own(undoResize(id));
+  const help = muted("");
+  const buttons = [button("Apply resize", apply, "primary"), button("Reset", reset)];
+  const actions = el("div", { class: "row" }, buttons);
   const node = el(
     "div",
     { class: "columns" },
@@ -75,8 +79,8 @@ export function shapesPanel(id) {
       el("h2", {}, "Input dims"),
       notice,
       fields,
-      muted(HELP),
-      el("div", { class: "row" }, button("Apply resize", apply, "primary"), button("Reset", reset)),
+      help,
+      actions,
     ),
     el("div", { class: "stack" }, el("h2", {}, "Outputs with these dims"), preview),
   );
@@ -85,6 +89,11 @@ export function shapesPanel(id) {
 
   function update(latest) {
     model = latest;
+    actions.hidden = isPipeline(model);
+    const effect = actions.hidden
+      ? "A pipeline has no resize: resize the models of its steps."
+      : "Nothing is resized until you apply it.";
+    fill(help, `${HELP} ${effect}`);
     followInputs(model.inputs);
     followOutputs(model.outputs);
   }

@@ -6,13 +6,13 @@ import { needsApiKey } from "./keys.js";
 const KEY_VARIABLE = "SHAPESERVE_API_KEY";
 const MOST_ARGUMENT_CHARACTERS = 30_000; // Linux takes 128 KiB in one argument
 
-export function asCurl({ path, body, headers, saveAs }) {
+export function asCurl({ path, body, headers, saveAs, streams }) {
   const isFile = body instanceof File;
   const isPiped = !isFile && body.length > MOST_ARGUMENT_CHARACTERS;
   const source = isFile ? shellWord(`@./${body.name}`) : "@-";
   const lines = [
     isPiped && `printf %s ${shellWord(body)} |`,
-    `curl --fail-with-body ${shellWord(urlOf(path))}`,
+    `curl ${streams ? "-N " : ""}--fail-with-body ${shellWord(urlOf(path))}`,
     needsApiKey() && `-H "authorization: Bearer $${KEY_VARIABLE}"`,
     ...Object.entries(headers).map(([name, value]) => `-H ${shellWord(`${name}: ${value}`)}`),
     isFile || isPiped ? `--data-binary ${source}` : `--data-raw ${shellWord(body)}`,
@@ -21,7 +21,32 @@ export function asCurl({ path, body, headers, saveAs }) {
   return lines.filter(Boolean).join(" \\\n  ");
 }
 
-export function asPython({ path, body, json, headers, saveAs }) {
+export function asPython(request) {
+  return request.streams ? withClient(request) : withHttpx(request);
+}
+
+function withClient({ id, query, body, headers }) {
+  const isFile = body instanceof File;
+  // The client would send a decoded string as plain text, without its quotes.
+  const isJson = !isFile && headers["content-type"].includes("json") && !/^\s*"/.test(body);
+  const text = () => (isJson ? `json.loads(${textLiteral(body)})` : textLiteral(body));
+  const key = needsApiKey() ? `, api_key=os.environ["${KEY_VARIABLE}"]` : "";
+  const parameters = literal(query) === "{}" ? "" : `, query=${literal(query)}`;
+  const imports = [
+    isJson && "import json",
+    needsApiKey() && "import os",
+    isFile && "from pathlib import Path",
+  ];
+  const call = [
+    `body = ${isFile ? `Path(${literal(body.name)})` : text()}`,
+    `with Client(${literal(urlOf("").slice(0, -1))}${key}) as client:`,
+    `    for event in client.events(${literal(id)}, body${parameters}):`,
+    "        print(event, flush=True)",
+  ];
+  return script(imports, ["from shapeserve import Client"], call);
+}
+
+function withHttpx({ path, body, json, headers, saveAs }) {
   const isFile = body instanceof File;
   const given = [
     needsApiKey() && `"authorization": "Bearer " + os.environ["${KEY_VARIABLE}"]`,
@@ -40,8 +65,12 @@ export function asPython({ path, body, json, headers, saveAs }) {
     "    raise RuntimeError(reply.text)",
     saveAs ? `Path(${literal(saveAs)}).write_bytes(reply.content)` : "print(reply.text)",
   ];
-  const blocks = [imports, ["import httpx"], call].map((lines) => lines.filter(Boolean).join("\n"));
-  return blocks.filter(Boolean).join("\n\n");
+  return script(imports, ["import httpx"], call);
+}
+
+function script(...blocks) {
+  const texts = blocks.map((lines) => lines.filter(Boolean).join("\n"));
+  return texts.filter(Boolean).join("\n\n");
 }
 
 function shellWord(text) {

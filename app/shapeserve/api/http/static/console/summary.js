@@ -2,7 +2,7 @@
 
 import { el, stateBadge } from "./dom.js";
 import { messageBox, noticeBox, sentence } from "./feedback.js";
-import { hasFailure, hasSignature, isServing, isSplit } from "./model.js";
+import { hasFailure, hasSignature, isOnlyAHook, isPipeline, isServing, isSplit } from "./model.js";
 import { specTable } from "./specs.js";
 
 export function summary(model) {
@@ -11,6 +11,8 @@ export function summary(model) {
     model.version && `version ${model.version}`,
     isSplit(model) && `split: ${shares.join(", ")}`,
     model.shadow && `shadow ${model.shadow}`,
+    isPipeline(model) && (isOnlyAHook(model) ? "handle hook" : "pipeline"),
+    model.stateful && "stateful",
     model.task,
     model.device,
     model.provider,
@@ -51,17 +53,22 @@ function failure(model) {
 function signature(model) {
   const { batching, padding, resize } = model;
   const defaults = (model.optional_inputs ?? []).map((spec) => ({ ...spec, optional: true }));
+  const state = (model.state_tensors ?? []).map((tensor) => ({ ...tensor, name: tensor.input }));
   const part = (title, ...content) => el("div", {}, el("h2", {}, title), content);
   const verdict = (word, reason) => el("p", {}, el("strong", {}, `${word}. `), sentence(reason));
   return el(
     "section",
     { class: "card signature", "aria-label": "Signature" },
-    part("Inputs", specTable([...model.inputs, ...defaults], "Inputs")),
+    part(
+      "Inputs",
+      specTable([...model.inputs, ...defaults], "Inputs"),
+      state.length > 0 && [el("h2", {}, "State, kept by the server"), specTable(state, "State")],
+    ),
     part("Outputs", specTable(model.outputs, "Outputs")),
     batching &&
       part(
         "Batching",
-        verdict(batching.enabled ? "On" : "Off", batching.reason),
+        verdict(isPipeline(model) ? "By step" : batching.enabled ? "On" : "Off", batching.reason),
         padding && verdict(padding.enabled ? "Padding on" : "Padding off", padding.reason),
         resize && verdict(`Resized, ${resize.method.replaceAll("_", " ")}`, resize.reason),
       ),

@@ -6,7 +6,7 @@ import { formatMeasure, formatSeconds } from "./format.js";
 import { formatBound, liveChart } from "./live-chart.js";
 import { figuresOf, intervalsOf } from "./metrics.js";
 
-export function traffic(id) {
+export function traffic(id, hasBatches) {
   const intervals = intervalsOf(id);
   const line = (name, kind, value, format) => ({ name, kind, value, format, version: WHOLE_MODEL });
   const chart = (title, format, ...lines) =>
@@ -25,10 +25,11 @@ export function traffic(id) {
       line("mean", "first", ({ meanSeconds }) => meanSeconds),
       line("p95", "second", ({ tailSeconds }) => tailSeconds, formatBound),
     ),
-    chart(
-      "Batch size",
-      formatMeasure,
-      line("rows/run", "first", ({ rows }) => rows),
-    ),
+    hasBatches &&
+      chart(
+        "Batch size",
+        formatMeasure,
+        line("rows/run", "first", ({ rows }) => rows),
+      ),
   ];
 }

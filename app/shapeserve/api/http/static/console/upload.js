@@ -6,7 +6,7 @@ import { ask } from "./dialogs.js";
 import { el, field, muted } from "./dom.js";
 import { problemLines } from "./feedback.js";
 import { listing, refresh } from "./listing.js";
-import { isSplit } from "./model.js";
+import { isPipeline, isSplit } from "./model.js";
 import { linkTo } from "./place.js";
 
 const NEW_ID = /^\w[\w.-]{0,127}$/;
@@ -113,7 +113,8 @@ function idFor(fileName) {
 /** The server's rules, so that the form is still open to put it right. */
 function objection(id) {
   const ids = listing.models.map((model) => model.id);
-  if (ids.includes(id)) return "";
+  const same = listing.models.find((model) => model.id === id);
+  if (same) return isPipeline(same) ? "That is a pipeline, which has no model file." : "";
   if (!NEW_ID.test(id)) return ID_RULE;
   const twin = ids.find((other) => other.toLowerCase() === id.toLowerCase());
   return twin ? `It differs from the model ${twin} only by letter case.` : "";

@@ -1,7 +1,7 @@
 // The versions that a model keeps; and loading, unloading and deleting the model.
 
 import { button, el, field, fill, form, muted, onChange, stateBadge, submitButton } from "./dom.js";
-import { defaultVersion, isSplit, shareOf } from "./model.js";
+import { defaultVersion, isPipeline, isSplit, shareOf } from "./model.js";
 import { linkTo } from "./place.js";
 import { addVersion } from "./upload.js";
 import {
@@ -30,31 +30,30 @@ export function versionsPanel(id) {
 
   const draw = onChange(() => {
     const isUnloaded = model.state === "unloaded";
+    [upload.hidden, noUpload.hidden] = [isPipeline(model), !isPipeline(model)];
     fill(versions, model.versions.toReversed().map(row));
     fill(
       actions,
       isUnloaded || model.reason
         ? button(isUnloaded ? "Load" : "Retry the load", () => load(id), "primary")
-        : button("Restore versions", () => restoreVersions(id)),
+        : !isPipeline(model) && button("Restore versions", () => restoreVersions(id)),
       !isUnloaded && button("Unload", () => unload(id)),
       button("Delete model", () => deleteModel(id)),
     );
   });
 
   const rollout = el("a", { href: linkTo(id, "rollout") }, "roll it out");
-  const node = el(
-    "div",
-    { class: "columns" },
-    el("div", { class: "stack" }, el("h2", {}, "Kept versions"), versions, actions),
-    form(
-      { class: "stack" },
-      () => addVersion(id, file.files[0]),
-      el("h2", {}, "Next version"),
-      field("Model file", file),
-      muted(["It is checked, and then serves at once. To try it first, ", rollout, "."]),
-      el("div", { class: "row" }, submitButton("Upload")),
-    ),
+  const upload = form(
+    { class: "stack" },
+    () => addVersion(id, file.files[0]),
+    el("h2", {}, "Next version"),
+    field("Model file", file),
+    muted(["It is checked, and then serves at once. To try it first, ", rollout, "."]),
+    el("div", { class: "row" }, submitButton("Upload")),
   );
+  const noUpload = muted("It has no model file. Change its settings, or the models that it runs.");
+  const kept = el("div", { class: "stack" }, el("h2", {}, "Kept versions"), versions, actions);
+  const node = el("div", { class: "columns" }, kept, upload, noUpload);
   return { node, update: (latest) => draw((model = latest)) };
 }
 

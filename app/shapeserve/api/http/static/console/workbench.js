@@ -3,30 +3,42 @@
 import { modelPath, withQuery } from "./api.js";
 import { copyButtons } from "./copying.js";
 import { el, fill, form, onChange, option, submitButton } from "./dom.js";
-import { isSplit } from "./model.js";
+import { isOnlyAHook, isSplit } from "./model.js";
 import { Problem } from "./problem.js";
 import { replyView } from "./reply.js";
+import { sequenceControl } from "./sequence.js";
 
 /**
  * `request()` gives the `route`, the `body` or `json`, and perhaps a `query`, `headers` and a
  * `saveAs` name. It throws a Problem if the fields make no request. `show` and `keep` are the
- * reply's, and `onVersion` is called when another version is chosen.
+ * reply's, and `onVersion` is called when another version is chosen. Only a request that
+ * `isForHooks` may be answered with a stream.
  */
-export function workbench({ id, fields, controls, request, show, keep, onVersion }) {
-  const version = el("select", { "aria-label": "Version", onchange: () => onVersion?.() });
+export function workbench({ id, fields, controls, request, show, keep, onVersion, isForHooks }) {
+  const version = el("select", { "aria-label": "Version", onchange: chooseVersion });
+  const sequence = sequenceControl(isForHooks, changed);
   const reply = replyView(show, keep);
-  const copying = copyButtons(wholeRequest);
+  const copying = copyButtons(wholeRequest, (copied) => ({
+    ...sequence.copied(copied),
+    streams: isForHooks && (reply.wasStreamed() ?? isOnlyAHook(model)),
+  }));
   let model;
 
+  function chooseVersion() {
+    sequence.startAgain(); // a sequence stays on one version
+    onVersion?.();
+  }
+
   function wholeRequest() {
-    const { route, query, json, ...rest } = request();
-    const named = query?.version || version.value || undefined;
-    const path = withQuery(modelPath(id, route), { ...query, version: named });
+    const { route, query: given, json, ...rest } = request();
+    const named = given?.version || version.value || undefined;
+    const [address, query] = [modelPath(id, route), { ...given, version: named }];
+    const path = withQuery(address, query);
     const asJson = json && {
       body: JSON.stringify(json),
       headers: { "content-type": "application/json" },
     };
-    return { path, json, version: named, ...rest, ...asJson };
+    return { id, address, query, path, json, version: named, ...rest, ...asJson };
   }
 
   function changed() {
@@ -38,6 +50,7 @@ export function workbench({ id, fields, controls, request, show, keep, onVersion
     }
     reply.compare(current, model);
     copying.compare(current);
+    sequence.update(model, current);
   }
 
   // A chosen version that is deleted stays chosen, or another would answer in its place unnoticed.
@@ -60,7 +73,7 @@ export function workbench({ id, fields, controls, request, show, keep, onVersion
     changed();
   }
 
-  const run = () => reply.run(wholeRequest);
+  const run = () => reply.run(wholeRequest, sequence.next);
 
   function onkeydown(event) {
     if (event.key !== "Enter" || !(event.ctrlKey || event.metaKey)) return;
@@ -76,6 +89,7 @@ export function workbench({ id, fields, controls, request, show, keep, onVersion
       run,
       el("h2", {}, "Request"),
       fields,
+      sequence.node,
       el("div", { class: "row" }, submitButton("Run"), controls, version),
       copying.node,
     ),
