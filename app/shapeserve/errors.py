@@ -249,6 +249,11 @@ def wrong_shape(
     return ShapeMismatch(f"input {tensor!r}{place}: {problem}", hint=hint, **facts)
 
 
+def install_hint(extra: str) -> str:
+    """It works however the package itself was installed, since pip keeps that."""
+    return f"run: pip install 'shapeserve[{extra}]'"
+
+
 def listing(names: Collection[str]) -> str:
     shown = ", ".join(quote(name) for name in list(names)[:_MAX_LISTED]) or "none"
     hidden = len(names) - _MAX_LISTED

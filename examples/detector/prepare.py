@@ -1,6 +1,6 @@
 """Put the DETR object detector, its labels and its hooks in FOLDER/detector, ready to serve.
 
-pip install pillow
+pip install huggingface-hub pillow
 python examples/detector/prepare.py FOLDER
 
 The publisher's weights are safetensors. The graph around them is written out here, so that the

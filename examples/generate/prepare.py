@@ -1,6 +1,6 @@
 """Put DistilGPT2, its tokenizer and its hook in FOLDER/generate, ready to serve.
 
-pip install 'tokenizers>=1'
+pip install huggingface-hub 'tokenizers>=1'
 python examples/generate/prepare.py FOLDER
 
 The publisher's weights are safetensors. The graph around them is written out here, so that the

@@ -56,6 +56,17 @@ def test_an_install_outside_the_checkout_serves(serve, clone, tmp_path, monkeypa
     assert not list(tmp_path.glob("venv/lib/*/site-packages/app"))
     job = server.post("/models/digits/train", json={"data": {"x": [[0] * 64], "label": [0]}})
     assert (job.status_code, "[train]" in job.json()["error"]) == (400, True)
+    [packages] = tmp_path.glob("venv/lib/*/site-packages")
+    ours = (p for p in packages.iterdir() if not p.name.startswith(("pip", "setuptools", "pkg_")))
+    files = (file for top in ours for file in (top, *top.rglob("*")) if file.is_file())
+    assert sum(file.stat().st_size for file in files) < 300e6
+    hub = subprocess.run(
+        ["venv/bin/shapeserve", "inspect", "hf://a/b"],
+        capture_output=True,
+        text=True,
+        env=os.environ | {"XDG_STATE_HOME": str(tmp_path)},
+    )
+    assert "pip install 'shapeserve[remote]'" in hub.stderr
 
 
 def test_every_dependency_has_a_wheel_for_the_newest_python():

@@ -333,7 +333,9 @@ main()
 
     answer, refused = ended.stdout.splitlines()
     assert '"records"' in answer
-    assert ["pip install '.[tables]'" in text for text in (refused, ended.stderr)] == [True] * 2
+    assert ["pip install 'shapeserve[tables]'" in text for text in (refused, ended.stderr)] == [
+        True
+    ] * 2
 
 
 @pytest.mark.parametrize(

@@ -25,6 +25,11 @@ from shapeserve.serving.sources.opening import open_source
 from shapeserve.serving.state.store import Store
 
 _ROUTED = (routes, models, rollouts, shapes, weights, training, health, v2, v1, docs, console)
+_LIKELY_ROUTES = {
+    "embeddings": "it is /v1/embeddings; an OpenAI client's base_url ends in /v1",
+    "promote": "POST /models/ID/versions/N/promote",
+    "rollback": "promote an earlier version, with POST /models/ID/versions/N/promote",
+}
 _HANDLED = (ShapeserveError, HTTPException, RequestValidationError, MemoryError, Exception)
 
 
@@ -81,6 +86,10 @@ class App(FastAPI):
             self.services.access_log.record(request)
 
 
+def _route_hint(path: str) -> str:
+    return _LIKELY_ROUTES.get(path.rpartition("/")[2], "the routes are listed at /docs")
+
+
 async def _handle_error(routed: Request, error: Exception) -> Response:
     """Gives FastAPI's own refusals our shape too."""
     path, allowed = quote(routed.scope["path"]), ""
@@ -100,7 +109,7 @@ async def _handle_error(routed: Request, error: Exception) -> Response:
             f"{path} is a WebSocket", hint="open it with a ws:// URL, or use /predict"
         )
     elif isinstance(error, HTTPException):
-        error = NotFound(f"there is no route {path}", hint="the routes are listed at /docs")
+        error = NotFound(f"there is no route {path}", hint=_route_hint(routed.scope["path"]))
     response = respond(error_reply(routed.scope[REQUEST_KEY].fail(error)))
     if allowed:
         response.headers["allow"] = allowed

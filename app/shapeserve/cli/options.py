@@ -47,6 +47,9 @@ _NEUTRAL = {
 }
 
 
+_DATA_SUFFIXES = (".csv", ".tsv", ".parquet", ".jsonl", ".npy", ".npz", ".jpg", ".jpeg", ".png")
+
+
 def _model_argument(context: typer.Context, given: str) -> Path:
     return model_file(given, context.params.get("key_file") or ())
 
@@ -58,6 +61,10 @@ def model_file(given: str, key_files: Sequence[str | Path]) -> Path:
     if path.suffix == ".toml":
         hint = "name a model's file; only a server runs a pipeline"
         raise InvalidRequest(f"{str(path)!r} is a settings file", hint=hint)
+    if path.suffix.lower() in _DATA_SUFFIXES:
+        raise InvalidRequest(
+            f"{str(path)!r} is not a model", hint="name the model first, then the data"
+        )
     if not path.is_dir():
         return path
     found = Folder(path, None).scan(patient=False).values()

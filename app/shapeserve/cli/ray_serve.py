@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from shapeserve.cli.logs import start_logging
 from shapeserve.cluster.ray.settings import FIELDS, RaySettings, refuse_unfit, split_settings
-from shapeserve.errors import InvalidSettings, quote, suggest
+from shapeserve.errors import InvalidSettings, install_hint, quote, suggest
 from shapeserve.serving.config.settings import Settings
 
 if TYPE_CHECKING:
@@ -57,9 +57,7 @@ def run(settings: Settings, layout: RaySettings) -> None:
     try:
         from shapeserve.cluster.ray.driver import deployed
     except ImportError as error:
-        raise InvalidSettings(
-            "--ray needs the ray extra", hint="in a checkout, run: pip install '.[ray]'"
-        ) from error
+        raise InvalidSettings("--ray needs the ray extra", hint=install_hint("ray")) from error
 
     with suppress(KeyboardInterrupt), deployed(settings, layout, start_logging):
         log.info(

@@ -11,7 +11,7 @@ from typing import Any
 
 import onnxruntime as ort
 
-from shapeserve.errors import InvalidSettings, quote
+from shapeserve.errors import InvalidSettings, install_hint, quote
 
 CPU_PROVIDER = "CPUExecutionProvider"
 _CUDA_PROVIDER = "CUDAExecutionProvider"
@@ -47,7 +47,7 @@ class Device:
         if device._is_plugin and not find_spec(device._package):
             raise device.unavailable(
                 f"the plugin {device._package} is not installed",
-                hint="in a checkout, run: pip install '.[webgpu]'"
+                hint=install_hint("webgpu")
                 if device.kind == "webgpu"
                 else "the devices are cpu, cuda, webgpu and any NAME of an onnxruntime-ep-NAME",
             )

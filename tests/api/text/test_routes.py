@@ -190,3 +190,10 @@ def test_the_routes_of_text_embeddings_inference(server):
     assert_close(
         server.post("/", json={"inputs": compared}).json(), unit(MEANS)[1:] @ unit(MEANS)[0]
     )
+
+
+def test_text_that_goes_to_the_wrong_route_is_told_the_right_one(server):
+    assert (
+        "/embed route" in refusal(server.predict("embedder", "Hi"), 400, "invalid_request")["hint"]
+    )
+    assert "/v1/embeddings" in refusal(server.post("/embeddings"), 404, "not_found")["hint"]

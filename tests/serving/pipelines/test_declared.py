@@ -210,7 +210,7 @@ def test_an_error_at_run_time_names_its_step(server):
 def test_a_mistake_fails_at_load_and_names_both_ends(server, id):
     info = server.info(id)
 
-    assert info["state"] == "failed"
+    assert (info["state"], info["pipeline"]) == ("failed", True)
     assert BAD[id][1] in info["reason"]
     assert BAD[id][1] in refusal(server.predict(id, {"x": [[1]]}), 503, "not_ready")["error"]
 

@@ -77,6 +77,7 @@ def test_a_lone_files_neighbours_are_not_served(serve, folder, tmp_path):
     [
         ("serve", "unknown.toml", "serve its folder"),
         ("inspect", "unknown.toml", "only a server runs a pipeline"),
+        ("inspect", "rows.csv", "name the model first"),
         ("prepare", "", "unknown model 'none'"),
     ],
 )

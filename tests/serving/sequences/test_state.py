@@ -61,6 +61,7 @@ SERVED = {
 BAD = {
     "open": (ANY_WIDTH, 's = "t"', 'its axis 0; give its first shape, as in "s" = { output = "t"'),
     "no-input": (COUNTER, 'summ = "next"', "no input matches 'summ'; did you mean 'sum'?"),
+    "reversed": (COUNTER, 'next = "sum"', "the input goes on the left"),
     "no-output": (COUNTER, 'sum = "nxt"', "unknown output 'nxt'; did you mean 'next'?"),
     "unlike": (gru(), 'h = "y"', "cannot be fed back as the input h"),
     "stars": (CACHE, '"past.*" = "present"', "need as many *"),
@@ -190,6 +191,7 @@ def test_start_begins_a_sequence_again(server):
         ("counter", {"id": "a", "strat": True}, "unknown key 'sequence.strat'"),
         ("counter", {"id": "a", "start": "no"}, "valid boolean"),
         ("double", {"id": "a", "start": True}, "keeps no state"),
+        ("counter", "a", 'such as {"id": "a"'),
         ("double", {"id": "a"}, "keeps no state"),
     ],
 )

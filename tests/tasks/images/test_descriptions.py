@@ -283,5 +283,5 @@ def test_without_the_extra_a_model_serves_tensors_and_names_it(serve, tmp_path):
     server = serve(None, command=[sys.executable, "-c", program, "serve", str(tmp_path)])
 
     assert server.predict("m", {"x": tensor(SMALL).tolist()}).is_success
-    assert "pip install '.[images]'" in server.info("m")["notices"][0]
-    assert "pip install '.[images]'" in send(server, "m/predict", PHOTO).json()["error"]
+    assert "pip install 'shapeserve[images]'" in server.info("m")["notices"][0]
+    assert "pip install 'shapeserve[images]'" in send(server, "m/predict", PHOTO).json()["error"]

@@ -17,7 +17,8 @@ def read_query(query: bytes, keys: Sequence[str]) -> dict[str, list[str]]:
     given = parse_qs(query.decode("latin-1")) if query else {}
     for key in given.keys() - set(keys):
         # Others may be meant for a proxy, but a misspelt version must not be ignored.
-        if close := get_close_matches(key[:20], keys, 1, cutoff=0.8):
+        close = get_close_matches(key[:20], keys, 1, cutoff=0.8)
+        if close := close or [known for known in keys if key in (f"{known}_k", f"{known}_n")]:
             hint = f"did you mean {close[0]!r}?"
             raise InvalidRequest(f"unknown query parameter {quote(key)}", hint=hint)
     return given

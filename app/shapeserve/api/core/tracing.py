@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from opentelemetry.trace import NoOpTracer, SpanKind, StatusCode, Tracer
 
 from shapeserve.api.core.request_context import RequestContext
-from shapeserve.errors import InvalidSettings, quote, suggest
+from shapeserve.errors import InvalidSettings, install_hint, quote, suggest
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace import TracerProvider
@@ -99,9 +99,7 @@ def _chosen_exporters() -> list[EntryPoint]:
     chosen = []
     for name in map(str.strip, (_variable("OTEL_TRACES_EXPORTER") or "otlp").split(",")):
         if name == "otlp" and (name := _otlp_exporter()) not in installed:
-            raise InvalidSettings(
-                "--otel needs the otel extra", hint="in a checkout, run: pip install '.[otel]'"
-            )
+            raise InvalidSettings("--otel needs the otel extra", hint=install_hint("otel"))
         if name in installed:
             chosen.append(installed[name])
         elif name != "none":

@@ -155,6 +155,8 @@ class ModelInfo(Schema):
     encrypted: bool | None = None
     hooks: bool | None = None
     """True if the model answers at `/invoke`."""
+    pipeline: bool | None = None
+    """True if it has no model file, and runs other models."""
     steps: list[StepInfo] | None = None
     """Of a pipeline, each after those that it needs. Empty if it is only a `handle` hook."""
     stateful: bool | None = None
@@ -192,6 +194,8 @@ class ModelInfo(Schema):
             "outputs": [],
             "batching": BatchingInfo(enabled=False, reason="the model is not loaded"),
         }
+        if entry.plan.is_pipeline:
+            info["pipeline"] = True
         if previous := entry.plan.default_without(entry.plan.default):
             info["previous_version"] = str(previous)
         if staged := entry.plan.staged:

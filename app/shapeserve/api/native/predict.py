@@ -20,6 +20,7 @@ from shapeserve.api.tables.bodies import (
 )
 from shapeserve.api.tables.rows import Rows, accepted_format, layout_of
 from shapeserve.errors import InvalidRequest
+from shapeserve.serving.lifecycle.served_model import ServedModel
 from shapeserve.serving.servable import Servable
 from shapeserve.tasks.tables.feeds import all_rows
 from shapeserve.tasks.tables.records import are_columns, from_columns
@@ -104,12 +105,19 @@ class NativeCall(Call):
         if are_columns(inputs, layout := layout_of(servable)):
             self.is_repeatable = False
             return all_rows([from_columns(inputs)], layout, self._limits).tensors
+        if isinstance(inputs, str) and (hint := _text_route_hint(servable)):
+            raise InvalidRequest("/predict takes tensors", hint=hint)
         return decode_inputs(inputs, servable.signature, self._limits)
 
     def encode(self, servable: Servable, results: Tensors) -> Reply:
         if self._rows and not self._wants_npz:
             return self._rows.encode(servable, results)
         return npz_reply(results) if self._wants_npz else outputs_reply(servable, results)
+
+
+def _text_route_hint(servable: Servable) -> str | None:
+    text = servable.summary.text if isinstance(servable, ServedModel) else None
+    return f"send text to the model's /{text.task} route, or see /docs" if text else None
 
 
 def wants_npz(request: RequestContext) -> bool:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt
+from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, model_validator
 
 from shapeserve.tensors.signature import TensorSpec
 from shapeserve.tensors.spec import spec_of
@@ -19,6 +19,13 @@ class SequenceRequest(Schema):
     """May be left out if this one request both starts and ends the sequence."""
     start: StrictBool = False
     end: StrictBool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _explain(cls, given: object) -> object:
+        if not isinstance(given, dict):
+            raise ValueError('expected an object, such as {"id": "a", "start": true}')
+        return given
 
 
 class PredictRequest(Schema):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 
-from shapeserve.errors import InvalidSettings
+from shapeserve.errors import InvalidSettings, install_hint
 from shapeserve.serving.config.settings import Settings
 
 BACKLOG = 4096
@@ -21,9 +21,7 @@ class GrpcPort:
 
     def __init__(self, settings: Settings, port: int) -> None:
         if find_spec("grpc") is None:
-            raise InvalidSettings(
-                "--grpc-port needs the grpc extra", hint="in a checkout, run: pip install '.[grpc]'"
-            )
+            raise InvalidSettings("--grpc-port needs the grpc extra", hint=install_hint("grpc"))
         with _explained(settings.host, port, "--grpc-port"):
             # Without that option first, or we would share the port with another gRPC server.
             with _listen(settings.host, port) as alone:

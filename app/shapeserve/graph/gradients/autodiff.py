@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from shapeserve.errors import InvalidModel, InvalidSettings, listing
+from shapeserve.errors import InvalidModel, InvalidSettings, install_hint, listing
 from shapeserve.graph.builder import Builder
 from shapeserve.graph.edits import add_initializer, prune
 from shapeserve.graph.gradients.context import Fixed, NodeContext
@@ -38,7 +38,7 @@ def require_autodiff() -> Any:
     except ImportError as error:
         raise InvalidSettings(
             "training needs the 'train' extra, which is not installed",
-            hint="in a checkout, pip install '.[train]'",
+            hint=install_hint("train"),
         ) from error
 
 

@@ -1,6 +1,6 @@
 """Find out how a model takes photos, or why it takes none."""
 
-from shapeserve.errors import InvalidSettings, UnknownTensor
+from shapeserve.errors import InvalidSettings, UnknownTensor, install_hint
 from shapeserve.files import cannot_read
 from shapeserve.runtime.program import Program
 from shapeserve.serving.lifecycle.load_spec import LoadSpec
@@ -9,7 +9,7 @@ from shapeserve.tasks.files import TaskFiles
 from shapeserve.tasks.images.description import ImageDescription, describe, may_take_photos
 from shapeserve.tasks.images.formats import can_decode
 
-_NEEDS_EXTRA = "photos need the images extra; in a checkout, run: pip install '.[images]'"
+_NEEDS_EXTRA = f"photos need the images extra; {install_hint('images')}"
 
 
 def build_image(

@@ -82,9 +82,11 @@ def _step(at: int, name: str, given: StepSettings, signature: Signature) -> Step
     def mapping(side: str, listed: dict[str, str] | None, known: Collection[str]) -> dict[str, str]:
         for own in listed or ():
             if own not in known:
+                hint = suggest(own, known, f"{side}s")
+                is_reversed = listed and listed[own] in known
                 raise InvalidSettings(
                     f"step {name!r}: model {given.model!r} has no {side} {quote(own)}",
-                    hint=f"the model's name goes on the left; {suggest(own, known, f'{side}s')}",
+                    hint="the model's name goes on the left" if is_reversed else hint,
                 )
         return listed or {}
 

@@ -147,6 +147,7 @@ def _matches(pattern: str, output: str, whole: Signature) -> list[tuple[str, str
     ]
     if not pairs:
         hint = suggest(pattern, whole.inputs, "inputs")
+        hint = "the input goes on the left" if pattern in whole.outputs else hint
         raise InvalidSettings(f"[state]: no input matches {quote(pattern)}", hint=hint)
     return pairs
 

@@ -113,6 +113,7 @@ def _kept_columns(table: Table, names: Sequence[str]) -> Kept:
     for name in names:
         if name not in found:
             hint = suggest(name, table.names, "columns")
+            hint = "repeat the option for each column" if "," in name else hint
             raise InvalidRequest(f"there is no column {quote(name)} to keep", hint=hint)
     return {name: table.column(found[name]) for name in names}
 

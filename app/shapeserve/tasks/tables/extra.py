@@ -3,14 +3,12 @@
 from functools import cache
 from importlib.util import find_spec
 
-from shapeserve.errors import InvalidSettings
+from shapeserve.errors import InvalidSettings, install_hint
 
 
 def require_arrow(what: str) -> None:
     if not _is_installed():
-        raise InvalidSettings(
-            f"{what} needs the tables extra", hint="in a checkout, run: pip install '.[tables]'"
-        )
+        raise InvalidSettings(f"{what} needs the tables extra", hint=install_hint("tables"))
 
 
 @cache

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from shapeserve.errors import InvalidRequest, InvalidSettings, quote, suggest
+from shapeserve.errors import InvalidRequest, InvalidSettings, install_hint, quote, suggest
 from shapeserve.tasks.files import TaskFiles
 from shapeserve.tasks.text.description import Description, TokenizerConfig
 from shapeserve.tasks.text.files import TOKENIZER_CONFIG_FILE, TOKENIZER_FILE
@@ -165,7 +165,7 @@ def read_tokenizer(files: TaskFiles) -> bytes:
     if (version := library_version()) is None or version.startswith("0."):
         raise InvalidSettings(
             "text needs the tokenizers package, 1.0 or later",
-            hint="run: pip install 'shapeserve[text]'",
+            hint=install_hint("text"),
         )
     source = files.text(TOKENIZER_FILE)
     spaced = files.parse_optional(TOKENIZER_CONFIG_FILE, TokenizerConfig).add_prefix_space

@@ -12,6 +12,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from shapeserve.errors import install_hint
 from shapeserve.files import try_lock
 from shapeserve.host import lift_allocation_limit
 from shapeserve.serving.sources.remote.address import Address, parse_address
@@ -105,15 +106,15 @@ class _Follower:
 
 
 def _service(address: Address) -> Service:
-    if address.scheme == "hf":
-        from shapeserve.serving.sources.remote.services.hub import Hub
-
-        return Hub(address)
     if address.scheme in ("https", "http"):
         from shapeserve.serving.sources.remote.services.web import Web
 
         return Web(address)
     try:
+        if address.scheme == "hf":
+            from shapeserve.serving.sources.remote.services.hub import Hub
+
+            return Hub(address)
         if address.scheme == "s3":
             from shapeserve.serving.sources.remote.services.s3 import S3
 
@@ -124,5 +125,5 @@ def _service(address: Address) -> Service:
     except ImportError:
         raise SourceError(
             f"{address.scheme}:// needs the remote extra",
-            hint="in a checkout, run: pip install '.[remote]'",
+            hint=install_hint("remote"),
         ) from None

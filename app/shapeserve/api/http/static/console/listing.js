@@ -1,7 +1,7 @@
 // The server's models, as they were last heard of.
 
 import { sendForJson } from "./api.js";
-import { completed, hasSignature, isPipeline } from "./model.js";
+import { completed } from "./model.js";
 import { Problem } from "./problem.js";
 
 /** `models` is null until the first reply, and `failure` is why the latest call had none. */
@@ -20,7 +20,7 @@ export async function refresh(background = true) {
   let news;
   try {
     const { models, notices = [] } = await sendForJson("models", { background });
-    const described = recognised(models.map(completed));
+    const described = models.map(completed);
     news = { models: described, notices, heardAt: new Date(), failure: null };
   } catch (problem) {
     if (!(problem instanceof Problem)) throw problem;
@@ -30,11 +30,4 @@ export async function refresh(background = true) {
   shownCall = call;
   Object.assign(listing, news);
   listener();
-}
-
-/** The description of a pipeline that has stopped serving does not say what it is. */
-function recognised(models) {
-  const known = new Set(listing.models?.filter(isPipeline).map(({ id }) => id));
-  const isBare = (model) => !model.steps && !hasSignature(model);
-  return models.map((m) => (known.has(m.id) && isBare(m) ? { ...m, wasPipeline: true } : m));
 }

@@ -18,7 +18,7 @@ export function hasSignature(model) {
 
 /** It has no model file, and runs other models: by its `steps`, or in a `handle` hook. */
 export function isPipeline(model) {
-  return Boolean(model.steps || model.wasPipeline);
+  return Boolean(model.pipeline);
 }
 
 export function isOnlyAHook(model) {
