@@ -46,7 +46,7 @@ async def forward(
     except BaseException as error:
         link.close()
         if isinstance(error, ConnectionError):
-            raise NotFound("the sequence was lost with its worker", hint="start it again") from None
+            raise NotFound("the sequence was lost with its worker", hint="start again") from None
         raise
     links.put_back(slot, link)
     request.version, outcome = answer

@@ -131,7 +131,7 @@ class Stream:
                 {"type": f"{_DENIAL}.start", "status": reply.status, "headers": reply.headers}
             )
             await self._send({"type": f"{_DENIAL}.body", "body": reply.body})
-        else:  # as behind Ray's proxy, where a refused handshake could not say why
+        else:  # this HTTP server could not say why it refuses a handshake
             await self._accept([])
             await self._end(reply)
 

@@ -97,7 +97,7 @@ class Sequences:
             f"model {model!r} has no sequence {quote(id)} here: it was never started, has ended, "
             f"was idle for {own or self._settings.sequence_idle_seconds:g} s, was lost with its "
             "worker or in an unload, or is on another replica",
-            hint="start it again",
+            hint="start again, with a new id",
             sequence=id,
         )
 
