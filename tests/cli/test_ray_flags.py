@@ -30,7 +30,7 @@ def _no_ray(monkeypatch):
         ({"port": 0}, "--port 0 does not work on Ray"),
         ({"replicas": 3, "max_replicas": 2}, "cannot be less than --replicas"),
         ({"target_requests": 4}, "needs --max-replicas"),
-        ({}, r"pip install '\.\[ray\]'"),
+        ({}, r"pip install 'shapeserve\[ray\]'"),
     ],
 )
 def test_what_cannot_work_is_explained(flags, message, monkeypatch):

@@ -168,7 +168,7 @@ def test_a_model_without_weights_is_refused():
 def test_without_the_extra_the_error_says_how_to_install_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnx_ad", None)
 
-    with pytest.raises(InvalidSettings, match=r"pip install '\.\[train\]'"):
+    with pytest.raises(InvalidSettings, match=r"pip install 'shapeserve\[train\]'"):
         trainer_for(dense())
 
 

@@ -284,7 +284,7 @@ def test_a_missing_extra_is_named(remote, fetch, tmp_path, monkeypatch):
     (tmp_path / "botocore.py").write_text("raise ModuleNotFoundError")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
 
-    with pytest.raises(errors.InvalidSettings, match=r"pip install '\.\[remote]'"):
+    with pytest.raises(errors.InvalidSettings, match=r"pip install 'shapeserve\[remote]'"):
         fetch(URL)
 
 
