@@ -316,7 +316,7 @@ def _require_no_split(entry: ModelEntry) -> None:
 def _traffic_after(before: Plan, after: Plan) -> Traffic:
     """A shadow ends when it is gone or answers callers. Beside a new default it starts afresh."""
     traffic = after.record.traffic
-    if traffic.shadow and not after.may_shadow(traffic.shadow):
+    if traffic.shadow and not after.may_shadow(traffic.shadow, traffic.split):
         return Traffic(split=traffic.split)
     if traffic.shadow and after.default != before.default:
         return traffic.model_copy(update={"report": new_report()})

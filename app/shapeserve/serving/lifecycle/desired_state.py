@@ -73,9 +73,8 @@ class Plan:
         wanted = {*self.staged, *self.traffic.versions} - {self.default}
         return set() if self.unloaded or self.error or self.is_downloading else wanted
 
-    def may_shadow(self, version: int) -> bool:
+    def may_shadow(self, version: int, split: Mapping[int, float]) -> bool:
         """Whether it exists, and answers none of the requests that name no version."""
-        split = self.record.traffic.split
         return version in self.versions and not (
             split.get(version) if split else version == self.default
         )

@@ -14,7 +14,7 @@ async def set_traffic(
         entry, before = admin.manager.model_entry(id), change.record.traffic
         shares = {entry.number(version): share for version, share in split.items()}
         number = None if shadow is None else entry.number(shadow)
-        if number is not None and (shares.get(number) if shares else number == entry.plan.default):
+        if number is not None and not entry.plan.may_shadow(number, shares):
             raise InvalidRequest(f"version {number} answers callers, so it cannot be the shadow")
         if number is not None and entry.is_stateful:
             raise InvalidRequest(
