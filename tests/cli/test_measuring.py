@@ -139,6 +139,7 @@ def test_a_quantised_export_is_compared_with_its_original(tmp_path):
         ("dense.onnx", ["--data=x.csv"]),
         ("text", ["--data=texts.csv", "--text=body"]),
         ("photos", ["--data=album"]),
+        ("photos", ["--data=album/0.png"]),
     ],
 )
 def test_a_profile_has_each_stage_operator_and_batch_size(folder, monkeypatch, model, options):

@@ -10,6 +10,7 @@ from shapeserve.api.core.envelopes import read_envelope
 from shapeserve.api.native.schemas import PredictRequest
 from shapeserve.cli.options import LOCAL_LIMITS
 from shapeserve.errors import InvalidRequest
+from shapeserve.tasks.images.formats import SUFFIXES
 from shapeserve.tasks.tables.formats import BY_SUFFIX, Format
 from shapeserve.tasks.tables.options import ReadOptions
 from shapeserve.tensors.signature import Signature, Tensors
@@ -58,6 +59,10 @@ class CsvOptions:
 
     def _given(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(CsvOptions)}
+
+
+def holds_photos(input: Path) -> bool:
+    return input.is_dir() or input.suffix.lower() in SUFFIXES
 
 
 def format_of(input: Path, out: Path | None, *, has_row_options: bool) -> Format | None:

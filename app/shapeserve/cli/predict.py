@@ -17,6 +17,7 @@ from shapeserve.cli.inputs import (
     Truncate,
     decode_tensors,
     format_of,
+    holds_photos,
     option,
 )
 from shapeserve.cli.options import (
@@ -27,13 +28,12 @@ from shapeserve.cli.options import (
 )
 from shapeserve.errors import InvalidRequest
 from shapeserve.files import write_output
-from shapeserve.tasks.images.formats import SUFFIXES
 from shapeserve.tasks.images.preprocessing import MAX_PIXELS
 from shapeserve.tasks.tables.extra import require_arrow
 from shapeserve.wire.json_reply import dumps, encode_outputs
 from shapeserve.wire.numpy_files import write_npz
 
-_ROWS, _PHOTOS = "Scoring a file of rows", "Scoring a folder of photos"
+_ROWS, _PHOTOS = "Scoring a file of rows", "Scoring photos"
 
 
 @with_options(ModelOptions, CsvOptions)
@@ -43,8 +43,8 @@ def predict(
     input: Annotated[
         Path,
         typer.Argument(
-            help="Tensors as JSON, .npy or .npz, rows as .csv, .parquet or .jsonl, or a folder of "
-            "photos; - is standard input."
+            help="Tensors as JSON, .npy or .npz, rows as .csv, .parquet or .jsonl, or a photo or "
+            "a folder of them; - is standard input."
         ),
     ],
     out: Annotated[
@@ -69,15 +69,13 @@ def predict(
     has_row_options = any((keep, errors, batch_size, text, csv.are_given))
     if (truncate or prompt_name) and not text:
         raise InvalidRequest("--truncate and --prompt-name need --text")
-    if input.is_dir():
+    if holds_photos(input):
         if keep or batch_size or text or csv.are_given:
-            raise InvalidRequest("an option is for a file of rows, and the input is a folder")
+            raise InvalidRequest("an option is for a file of rows, and not for photos")
         _predict_photos(options, input, out, errors, output, top, max_image_pixels or MAX_PIXELS)
         return
-    if input.suffix.lower() in SUFFIXES:
-        raise InvalidRequest(f"{str(input)!r} is a photo", hint="give its folder")
     if top or max_image_pixels:
-        raise InvalidRequest("--top and --max-image-pixels are for a folder of photos")
+        raise InvalidRequest("--top and --max-image-pixels are for photos")
     if (format := format_of(input, out, has_row_options=has_row_options)) is None:
         _predict_once(options, input, out, output)
         return
@@ -101,7 +99,7 @@ def predict(
 
 def _predict_photos(
     options: ModelOptions,
-    folder: Path,
+    input: Path,
     out: Path | None,
     errors: Path | None,
     outputs: list[str] | None,
@@ -110,12 +108,12 @@ def _predict_photos(
 ) -> None:
     targets = [(path, check_output(path, WRITTEN)) if path else None for path in (out, errors)]
     _require_distinct(out, errors)
-    require_arrow("scoring a folder")
+    require_arrow("scoring photos")
     from shapeserve.cli.scorers import OpenModel
     from shapeserve.cli.scoring import score
     from shapeserve.tasks.offline.photo_folder import FILE, PhotoFolder
 
-    photos = PhotoFolder(folder)
+    photos = PhotoFolder(input)
     scorer = OpenModel.of(options).for_photos(outputs, top, max_pixels)
     if photos.other_files:
         print(

@@ -53,6 +53,13 @@ def test_each_photo_gets_a_row_with_its_best_labels():
     assert "no photos: 3" in result.stderr
 
 
+def test_one_photo_may_be_named():
+    predict(MODEL, "album/03.PNG", "-o", "out.csv")
+
+    [row] = rows_of("out.csv")
+    assert (row["file"], row["label"]) == ("03.PNG", LABELS[logits()[3].argmax()])
+
+
 def test_an_output_may_be_asked_for():
     predict(MODEL, "album", "-o", "out.parquet", "--output", "y")
 
@@ -83,9 +90,9 @@ def test_a_mistake_is_explained(tmp_path):
     for arguments, why in [
         (("numbers/model.onnx", "album"), "takes no photos"),
         ((MODEL, "numbers"), "there is no photo in"),
-        ((MODEL, "album", "--keep", "id"), "the input is a folder"),
+        ((MODEL, "album", "--keep", "id"), "not for photos"),
         ((MODEL, "album", "--top", 2, "--output", "y"), "--top is for labels"),
-        ((MODEL, "album/00.PNG"), "give its folder"),
+        ((MODEL, "album/absent.png"), "cannot read 'album/absent.png'"),
     ]:
         with pytest.raises(errors.InvalidRequest, match=why):
             predict(*arguments)

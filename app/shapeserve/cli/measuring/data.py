@@ -10,10 +10,10 @@ from shapeserve.cli.inputs import (
     TextColumns,
     Truncate,
     format_of,
+    holds_photos,
     option,
 )
 from shapeserve.errors import InvalidRequest
-from shapeserve.tasks.images.formats import SUFFIXES
 from shapeserve.tasks.tables.formats import Format
 
 _DATA = "Data"
@@ -23,7 +23,7 @@ _DATA = "Data"
 class DataOptions(CsvOptions):
     data: Annotated[
         Path | None,
-        option(_DATA, "Tensors, a file of rows or a folder of photos. By default it is made up."),
+        option(_DATA, "Tensors, a file of rows or photos. By default it is made up."),
     ] = None
     rows: Annotated[int | None, option(_DATA, "Use only this many rows or photos.", min=1)] = None
     text: TextColumns = None
@@ -35,7 +35,7 @@ class DataOptions(CsvOptions):
 
     @property
     def format(self) -> Format | None:
-        if self.data is None or self.data.is_dir():
+        if self.data is None or holds_photos(self.data):
             return None
         return format_of(self.data, None, has_row_options=bool(self.text) or self.are_given)
 
@@ -43,12 +43,10 @@ class DataOptions(CsvOptions):
     def kind(self) -> Literal["made-up", "tensors", "rows", "texts", "photos"]:
         if (self.truncate or self.prompt_name) and not self.text:
             raise InvalidRequest("--truncate and --prompt-name need --text")
-        if self.data is None or self.data.is_dir():
+        if self.data is None or holds_photos(self.data):
             if self.text or self.are_given:
                 raise InvalidRequest("an option is for a file of rows, and --data names none")
             return "photos" if self.data else "made-up"
-        if self.data.suffix.lower() in SUFFIXES:
-            raise InvalidRequest(f"{str(self.data)!r} is a photo", hint="give its folder")
         if self.rows and not self.format:
             raise InvalidRequest("--rows is for a file of rows or for photos, and not for tensors")
         return "texts" if self.text else "rows" if self.format else "tensors"

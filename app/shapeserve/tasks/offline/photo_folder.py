@@ -1,4 +1,4 @@
-"""Open a folder of photos as a table, whose one column has their paths."""
+"""Open a folder of photos, or one photo, as a table, whose one column has their paths."""
 
 import os
 from collections.abc import Iterator
@@ -16,15 +16,16 @@ class PhotoFolder(Table):
 
     names = (FILE,)
 
-    def __init__(self, folder: Path) -> None:
-        self.paths, self.other_files, self._folder = list[Path](), 0, folder
-        for path in _files(folder):
+    def __init__(self, given: Path) -> None:
+        self.paths, self.other_files = list[Path](), 0
+        self._folder, files = (given.parent, [given]) if given.is_file() else (given, _files(given))
+        for path in files:
             if _is_photo(path):
                 self.paths.append(path)
             else:
                 self.other_files += 1
         if not self.paths:
-            raise InvalidRequest(f"there is no photo in {str(folder)!r}")
+            raise InvalidRequest(f"there is no photo in {str(given)!r}")
         self.numbers = range(len(self.paths))
 
     def column(self, index: int) -> list[str]:
