@@ -119,7 +119,7 @@ async def check_refusals(client):
     narrow, forever = [tensor("x", samples["x"][:, :63])], [tensor("steps", np.array(10**12))]
     assert "expected 64, got 63" in await refusal(client.infer("digits", narrow))
     assert "unknown model" in await refusal(client.infer("absent", narrow))
-    assert "sequence_id" in await refusal(client.infer("float", narrow, sequence_id=1))
+    assert "keeps no state" in await refusal(client.infer("float", narrow, sequence_id=1))
     assert "not answered within" in await refusal(client.infer("slow", forever, timeout=50_000))
 
 
