@@ -117,7 +117,7 @@ def kills(folder: Path) -> str:
             assert state in allowed
             assert answer["outputs"]["y"]["data"][0] == version
             landed += state == new
-            new = (version, turn + 1) if turn % 2 else (version + 1, -1)
+            new = (version, turn + 1) if turn % 2 else (version + 1, size)
             allowed = {state, new}
             killer = threading.Timer(
                 rng.uniform(0, 0.06 if turn % 2 else 0.15), server.process.kill
