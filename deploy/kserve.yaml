@@ -22,6 +22,7 @@ spec:
         - /mnt/models
         - --name={{.Name}}
         - --state-dir=/state
+        - --no-sequence-ids  # needed with more than one pod; WebSockets keep state regardless
         - --host=0.0.0.0
         - --port=8080
         - --grpc-port=9000

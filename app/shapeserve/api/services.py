@@ -25,6 +25,7 @@ from shapeserve.serving.peers.links import Links
 from shapeserve.serving.peers.worker_group import WorkerGroup
 from shapeserve.serving.rollouts.shadows import Shadows
 from shapeserve.serving.scheduling.contention import Contention
+from shapeserve.serving.sequences.claims import Claims
 from shapeserve.serving.sequences.directory import Directory
 from shapeserve.serving.sequences.sequences import Sequences
 from shapeserve.serving.sources.source import Source
@@ -69,7 +70,8 @@ class Services:
         self.admission = Admission(settings, Auth(settings, store))
         self.watchdog.request_bytes = lambda: self.admission.held_bytes
         self.shadows = Shadows(self.manager, self.contention)
-        self.sequences = Sequences(self.manager, Directory(self.group, settings.max_sequences))
+        directory = Directory(self.group, settings.max_sequences)
+        self.sequences = Sequences(self.manager, directory, Claims(store, source.owner))
         self.links = Links(self.group)
         self.handler = Handler(self.manager, self.shadows, self.sequences, self.links)
         self.access_log = AccessLog(settings, self.metrics)
@@ -83,13 +85,12 @@ class Services:
             self.watchdog.keep_watching(self.manager.take_out_crashing),
             self.shadows.keep_running(),
             self.shadows.keep_writing(),
-            self.sequences.keep_sweeping(),
         )
         tasks = [asyncio.create_task(work) for work in works]
         try:
             answer = partial(answer_forwarded, self.admission, self.handler.handle)
             with self.access_log.running(), self.links.listening(answer):
-                async with self.manager.running(), self.jobs.running():
+                async with self.manager.running(), self.jobs.running(), self.sequences.running():
                     yield
         finally:
             for task in tasks:

@@ -16,6 +16,7 @@ from shapeserve import Client
 from tests.support.crowd import together, traffic
 from tests.support.graphs import FOREVER, SLOW, dense, floats, graph, oracle, scale
 from tests.support.manifests import bearer, manifest, rooted, variables
+from tests.support.pipelines import COUNTER, COUNTER_STATE, sequence, with_settings
 from tests.support.ray_cluster import free_port, ray_cluster
 from tests.support.server import SHAPESERVE, Server, eventually, folder_of, output, refusal
 
@@ -294,12 +295,15 @@ def test_on_a_full_cluster_a_failed_takeover_is_undone(tmp_path):
         assert "stopping once" in server.log
 
 
-def test_with_a_read_only_state_folder_changes_are_refused(cluster, tmp_path):
+def test_with_a_read_only_state_folder_changes_and_sequence_ids_are_refused(cluster, tmp_path):
     # Below a file, nobody can write; permissions would not stop root.
-    flags = ("--state-dir", tmp_path / "m.onnx/state", "--admin-key=key")
-    with on_ray(cluster, folder_of(tmp_path, m=scale(2)), *flags) as server:
+    flags = ("--state-dir", tmp_path / "m.onnx/state", "--admin-key=key", "--max-replicas=2")
+    folder = with_settings(folder_of(tmp_path, m=scale(2), sum=COUNTER), sum=COUNTER_STATE)
+    with on_ray(cluster, folder, *flags) as server:
         server.headers["authorization"] = "Bearer key"
 
+        start = server.predict("sum", [[1]], sequence=sequence("a", start=True))
+        assert "no sequence ids" in refusal(start, 409, "invalid_state")["error"]
         refusal(server.upload("m", scale(3)), 503, "storage_failed")
         refusal(server.resize("m", {"x": [2, 2]}), 503, "storage_failed")
         assert output(server.predict("m", [[1]])) == 2

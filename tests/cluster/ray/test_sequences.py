@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import signal
-import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -32,6 +31,7 @@ from tests.support.server import Server, eventually, folder_of, output, refusal
 pytestmark = pytest.mark.cluster
 KEY = "key"
 PATIENCE = 300
+MOST = 32 << 20
 HOOKS = {
     "pid": "import os\n\ndef handle(request):\n    return os.getpid()",
     "gated": """
@@ -52,7 +52,7 @@ def handle(request):
         while True:
             with note.open("a") as file:
                 file.write(".")
-            yield "x" * 65536
+            yield "x" * int(request.query["size"])
             time.sleep(0.002)
     finally:
         note.with_suffix(".closed").touch()
@@ -72,7 +72,7 @@ def server(tmp_path_factory):
     described = {"config": photos.CLASSIFIER, "preprocessor_config": photos.VIT}
     photos.add_model(folder, "animals", photos.scorer(), **described)
     shutil.copy(tables.CHURN, folder)
-    flags = "--port", free_port(), "--replicas=2", f"--api-key={KEY}"
+    flags = "--port", free_port(), "--replicas=2", f"--api-key={KEY}", f"--max-body-bytes={MOST}"
     headers = {"authorization": f"Bearer {KEY}"}
     # So that the proxy finds a replica silent at once, and not ten seconds after its last word.
     with (
@@ -98,11 +98,20 @@ def total(reply):
     return output(reply, "total").item()
 
 
+def pid_of(server, session):
+    reply = server.post("/models/pid/invoke", headers={"x-session-id": session})
+    return reply.json() if reply.is_success else None
+
+
+def pids(server):
+    return {pid_of(server, f"any{n}") for n in range(20)} - {None}
+
+
 def started_on_each_replica(server, prefix):
     """The id of a new sequence, by the process that has it."""
     ids = {}
     for id in (f"{prefix}{n}" for n in range(40)):
-        ids[server.post("/models/pid/invoke", headers={"x-session-id": id}).json()] = id
+        ids[pid_of(server, id)] = id
         if len(ids) == 2:
             break
     assert [total(add_one(server, id, start=True)) for id in ids.values()] == [1, 1]
@@ -136,6 +145,21 @@ def test_without_it_steps_are_spread_and_get_their_state_or_a_404(server):
         else:
             assert "another replica" in refusal(reply, 404, "not_found")["error"]
             missed += 1
+
+
+def test_an_id_that_starts_again_on_another_replica_leaves_no_state_behind(server):
+    sessions = started_on_each_replica(server, "moves").values()
+
+    def send(session, **flags):
+        body = {"inputs": [[1]], "sequence": sequence("moved", **flags)}
+        return server.post("/models/counter/predict", json=body, headers={"x-session-id": session})
+
+    first, second = sessions
+    assert [total(send(first, start=True)), total(send(first))] == [1, 2]
+    assert total(send(second, start=True)) == 1
+
+    refusal(send(first), 404, "not_found")
+    assert total(send(second)) == 2
 
 
 def test_other_requests_go_to_the_less_busy_replica(server):
@@ -221,19 +245,24 @@ def test_events_arrive_as_they_come(client, tmp_path):
     assert list(events) == [2]
 
 
-def test_a_slow_reader_does_not_hold_a_generator_back_but_leaving_closes_it(server, tmp_path):
+def test_a_reader_who_leaves_closes_the_generator(server, tmp_path):
     note = tmp_path / "note"
-    head = (
-        f"POST /models/endless/invoke?note={note} HTTP/1.1\r\nhost: x\r\n"
-        f"authorization: Bearer {KEY}\r\ncontent-length: 0\r\n\r\n"
-    )
 
-    with socket.create_connection(("127.0.0.1", server.port)) as connection:
-        connection.sendall(head.encode())
-        # More than the sockets' buffers hold. The docs warn of it.
-        eventually(lambda: note.exists() and note.stat().st_size > 500)
+    with server.stream("POST", f"/models/endless/invoke?note={note}&size=1") as reply:
+        next(reply.iter_lines())
 
     eventually(note.with_suffix(".closed").exists)
+
+
+def test_what_the_proxy_keeps_for_a_stalled_reader_is_limited(server, tmp_path):
+    note = tmp_path / "note"
+
+    with server.stream("POST", f"/models/endless/invoke?note={note}&size={1 << 20}") as reply:
+        eventually(note.with_suffix(".closed").exists)
+        *events, last, _ = reply.read().split(b"\n\n")
+
+    assert len([event for event in events if b"x" in event]) == note.stat().st_size - 1 == 31
+    assert json.loads(last.partition(b"data: ")[2])["limit"] == MOST
 
 
 def test_text_tables_and_photos_are_served(server):
@@ -260,3 +289,20 @@ def test_a_dead_replica_takes_only_its_own_sequences_with_it(server):
     assert total(add_one(server, kept)) == 2
     eventually(lambda: add_one(server, lost).status_code != 500, PATIENCE)
     refusal(add_one(server, lost), 404, "not_found")
+
+
+def test_ids_that_move_to_an_added_replica_get_a_404_and_can_start_again(server):
+    eventually(lambda: len(pids(server)) == 2, PATIENCE)
+    dead, kept = pids(server)
+    ids = [id for id in (f"added{n}" for n in range(80)) if pid_of(server, id) == kept]
+    assert {total(add_one(server, id, start=True)) for id in ids} == {1}
+
+    os.kill(dead, signal.SIGKILL)
+    eventually(lambda: len(pids(server) - {dead}) == 2, PATIENCE)
+
+    moved = [id for id in ids if pid_of(server, id) != kept]
+    assert 0 < len(moved) < len(ids)
+    assert {total(add_one(server, id)) for id in ids if id not in moved} == {2}
+    for id in moved:
+        refusal(add_one(server, id), 404, "not_found")
+        assert [total(add_one(server, id, start=True)), total(add_one(server, id))] == [1, 2]

@@ -286,6 +286,7 @@ class Handler:
         reply = await self.budget.run("encode", size, partial(call.encode, servable, results))
         meter.passed(Stage.ENCODE, started)
         if (step := request.step) is not None:
+            await step.claim()
             size = step.check_room()
             await request.confirm(reply)
             step.commit(size)

@@ -58,6 +58,8 @@ class Admission:
         self.settings, self.limits, self.auth = settings, settings.limits, auth
         self.regions = Regions() if settings.shared_memory else None
         self.held_bytes, self.most_bytes = 0, settings.max_queue_bytes + _RESERVE_BYTES
+        # For a transport that takes a stream's events however far behind their reader is.
+        self.max_stream_bytes: int | None = None
         self.restart()
 
     def require_room(self) -> None:
@@ -79,6 +81,8 @@ class Admission:
 
 
 class Step(Protocol):
+    async def claim(self) -> None: ...
+
     def check_room(self) -> int: ...
 
     def commit(self, size: int) -> None: ...

@@ -84,6 +84,11 @@ class PendingStep:
             SequenceStep(sequence.id, False, False, sequence.state),
         )
 
+    async def claim(self) -> None:
+        """Only a start that has run takes its id from another replica."""
+        if self._place and self._options.start:
+            await self._sequences.claims.take(self._place[0])
+
     def check_room(self) -> int:
         sequence, step = self._sequence, self._request.sequence
         return self._sequences.check_room(sequence, step) if sequence and step else 0
@@ -102,6 +107,8 @@ class PendingStep:
             sequence.expires_at = time.monotonic() + sequence.idle_seconds
             if not sequence.has_started:
                 self._sequences.close(sequence)
+        if self._options.start and not (sequence and sequence.is_open):
+            self._sequences.claims.release(self._place[0])
         self._sequences.dequeue(*self._place)
 
 

@@ -11,6 +11,7 @@ from shapeserve.api.core.request_context import ClientGone, RequestContext
 from shapeserve.api.core.task_request import deadline_exceeded
 from shapeserve.api.native.hook_messages import HookRequest
 from shapeserve.api.native.hook_replies import NO_SNIFFING, as_event, as_reply
+from shapeserve.errors import TooLarge
 from shapeserve.serving.hooks import Hook, Hooks
 from shapeserve.serving.pipelines.hook_models import Models
 from shapeserve.wire.json_reply import dumps
@@ -35,6 +36,7 @@ class Handling(Events):
         self._id = request.id.decode()
         self._generator: Iterator[Any] | None = None
         self._first: bytes | None = None
+        self._size = 0
         self._lock = threading.Lock()
         self._is_running = self._is_stopped = self._has_ended = False
         self._next: asyncio.Task[bytes | None] | None = None
@@ -53,6 +55,7 @@ class Handling(Events):
         first = await self._hooks.run("handle", self._id, begin, is_first=True)
         if isinstance(first, Reply):
             return first.in_pieces_if_long()
+        self._count(first)
         self._first, self._has_ended = first, first is None
         seconds = self._due - perf_counter()
         self._alarm = asyncio.get_running_loop().call_later(seconds, self._expire)
@@ -63,6 +66,7 @@ class Handling(Events):
         if event is None and not self._has_ended:
             try:
                 event = await self._next_event()
+                self._count(event)
             except ClientGone:
                 raise
             except Exception as error:
@@ -85,6 +89,15 @@ class Handling(Events):
             if not (task.cancelled() or self._is_stopped):
                 return task.result()
         raise self._why_stopped
+
+    def _count(self, event: bytes | None) -> None:
+        self._size += len(event or b"")
+        if (most := self._request.admission.max_stream_bytes) and self._size > most:
+            raise TooLarge(
+                f"the stream has passed {most} bytes (--max-body-bytes), its limit behind a proxy "
+                "that keeps all that is unread",
+                limit=most,
+            )
 
     def _advance(self) -> bytes | None:
         """On a hook's thread."""

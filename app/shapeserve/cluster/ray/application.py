@@ -67,6 +67,8 @@ def application(
     )
     identity = store.identity() if store.persistent else None
     values = _for_replicas(settings, layout)
+    if not store.persistent and (layout.max_replicas or layout.replicas) > 1:
+        values["sequence_ids"] = False  # replicas learn of each other's through the state folder
     bound: serve.Application = replicas.bind(
         values, identity, aggregator.bind(), start_logging, replaces
     )

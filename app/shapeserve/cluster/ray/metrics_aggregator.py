@@ -30,6 +30,7 @@ class ReplicaServices(Services):
 
     def __init__(self, settings: Settings, store: Store, call_aggregator: AggregatorCall) -> None:
         super().__init__(settings, store, open_source(settings))
+        self.admission.max_stream_bytes = settings.max_body_bytes  # Ray has no flow control
         self._call_aggregator = call_aggregator
         self._telling = asyncio.Lock()  # reports must arrive in order
 

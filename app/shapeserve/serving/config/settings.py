@@ -117,6 +117,8 @@ class Settings(BaseSettings):
     """The most sequences and WebSockets that are open at once, in each worker."""
     max_state_bytes: Count = 1024 * _MIB
     """The most bytes of sequences' state, in each worker. One sequence may take half."""
+    sequence_ids: bool = True
+    """Take sequences by id. Turn it off for replicas that do not share a state folder."""
     sequence_idle_seconds: Seconds = 300
     """How long a sequence is kept after its last step."""
     timeout_seconds: Seconds = 60

@@ -23,9 +23,9 @@ class Directory:
 
     def other_owner(self, key: Key) -> int | None:
         """The slot of another worker that has it."""
-        digest = _digest(key)
+        cell = _cell(key)
         for slot, length in enumerate(self._lengths.tolist()):
-            if length and slot != self._group.slot and digest in self._lists[slot, :length]:
+            if length and slot != self._group.slot and cell in self._lists[slot, :length]:
                 return slot
         return None
 
@@ -33,7 +33,7 @@ class Directory:
         """It looks after it writes, so two workers that claim at once cannot both succeed."""
         slot = self._group.slot
         at = self._places[key] = self._free.pop() if self._free else int(self._lengths[slot])
-        self._lists[slot, at] = _digest(key)
+        self._lists[slot, at] = _cell(key)
         self._lengths[slot] = max(self._lengths[slot], at + 1)
         if is_taken := self.other_owner(key) is not None:
             self.release(key)
@@ -47,6 +47,10 @@ class Directory:
         self._lengths[slot] = 0
 
 
-def _digest(key: Key) -> int:
-    named = "/".join(key).encode(errors="surrogatepass")
-    return int.from_bytes(hashlib.blake2b(named, digest_size=8).digest(), signed=True) | 1
+def digest(names: tuple[str, ...], size: int) -> bytes:
+    named = "/".join(names).encode(errors="surrogatepass")
+    return hashlib.blake2b(named, digest_size=size).digest()
+
+
+def _cell(key: Key) -> int:
+    return int.from_bytes(digest(key, 8), signed=True) | 1

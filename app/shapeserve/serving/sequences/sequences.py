@@ -5,12 +5,14 @@ import math
 import random
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager
 
 from shapeserve.errors import InvalidState, NotFound, Overloaded, quote
 from shapeserve.serving.lifecycle.base_entry import Period
 from shapeserve.serving.lifecycle.manager import ModelManager
 from shapeserve.serving.pipelines.served_pipeline import ServedPipeline
+from shapeserve.serving.sequences.claims import Claims
 from shapeserve.serving.sequences.directory import Directory, Key
 from shapeserve.serving.sequences.state import require_state_fits
 from shapeserve.serving.servable import Lease, SequenceStep, Servable, State
@@ -51,8 +53,9 @@ class Sequence:
 
 
 class Sequences:
-    def __init__(self, manager: ModelManager, directory: Directory) -> None:
-        self._manager, self.directory, self._settings = manager, directory, manager.settings
+    def __init__(self, manager: ModelManager, directory: Directory, claims: Claims) -> None:
+        self._manager, self._settings = manager, manager.settings
+        self.directory, self.claims = directory, claims
         self._named: dict[Key, Sequence] = {}
         self._queues: dict[Key, deque[asyncio.Future[None]]] = {}
         self._count = self._bytes = 0
@@ -97,13 +100,19 @@ class Sequences:
             f"model {model!r} has no sequence {quote(id)} here: it was never started, has ended, "
             f"was idle for {own or self._settings.sequence_idle_seconds:g} s, was lost with its "
             "worker or in an unload, or is on another replica",
-            hint="start again, with a new id",
+            hint="start again",
             sequence=id,
         )
 
     def open(self, lease: Lease, key: Key | None) -> Sequence:
         """It takes the lease over, even if it raises."""
         try:
+            if key is not None and not self._settings.sequence_ids:
+                raise InvalidState(
+                    "this server takes no sequence ids, since other replicas could not learn of "
+                    "them (--no-sequence-ids)",
+                    hint="open the WebSocket at the model's /stream, as Client.stream does",
+                )
             if self._count >= (most := self._settings.max_sequences):
                 raise Overloaded(f"{most} sequences are open already (--max-sequences)")
             if key is not None and not self.directory.claim(key):
@@ -127,6 +136,7 @@ class Sequences:
         if sequence.key is not None:
             del self._named[sequence.key]
             self.directory.release(sequence.key)
+            self.claims.release(sequence.key)
 
     def check_room(self, sequence: Sequence, step: SequenceStep) -> int:
         """The size of the next state, if that may be kept."""
@@ -161,7 +171,20 @@ class Sequences:
     def _has_lapsed(self, sequence: Sequence, now: float) -> bool:
         return now > sequence.expires_at or not sequence.is_served
 
-    async def keep_sweeping(self) -> None:
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        sweeping = asyncio.create_task(self._keep_sweeping())
+        try:
+            async with self.claims.running(self._end):
+                yield
+        finally:
+            sweeping.cancel()
+
+    def _end(self, key: Key) -> None:
+        if sequence := self._named.get(key):
+            self.close(sequence)
+
+    async def _keep_sweeping(self) -> None:
         while True:
             await asyncio.sleep(_SWEEP_SECONDS)
             now = time.monotonic()
