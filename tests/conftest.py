@@ -23,6 +23,7 @@ pytest.register_assert_rewrite("tests.support")
 
 def pytest_addoption(parser):
     parser.addoption("--no-fast-lane", action="store_true", help="Serve everything through ASGI.")
+    parser.addoption("--device", help="A real GPU for the tests that use a software driver.")
 
 
 def pytest_configure(config):
