@@ -1,7 +1,6 @@
 """A device either runs the model or is refused. These pass with a GPU and without one."""
 
 import subprocess
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,10 +8,9 @@ import pytest
 from shapeserve import Context, Model
 from shapeserve.errors import InvalidSettings
 from tests.support.crowd import together
+from tests.support.devices import device_options
 from tests.support.graphs import LOOKUP, SLOW, STATIC_CNN, dense, floats, graph, identity, oracle
 from tests.support.server import SHAPESERVE, folder_of, output, refusal
-
-SWIFTSHADER = Path("/usr/lib/chromium/vk_swiftshader_icd.json")
 
 
 @pytest.mark.parametrize(
@@ -65,12 +63,9 @@ def test_each_model_reports_its_provider_and_none_falls_back(serve, tmp_path):
 
 
 @pytest.fixture
-def serve_on_webgpu(serve, tmp_path):
-    if not SWIFTSHADER.exists():
-        pytest.skip("needs the software Vulkan driver of Debian's Chromium")
-    env = dict.fromkeys(("VK_DRIVER_FILES", "VK_ICD_FILENAMES"), str(SWIFTSHADER))
-    env["ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"] = "1"
-    return lambda **models: serve(folder_of(tmp_path, **models), "--device", "webgpu", env=env)
+def serve_on_webgpu(serve, tmp_path, pytestconfig):
+    flags, env = device_options(pytestconfig)
+    return lambda **models: serve(folder_of(tmp_path, **models), *flags, env=env)
 
 
 @pytest.mark.browser
@@ -143,3 +138,39 @@ def test_and_also_those_that_the_graph_computes(serve_on_webgpu):
             reply = server.predict(name, {"x": x.tolist(), "at": [index / 2]})
             error = refusal(reply, 400, "inference_failed")["error"]
             assert "node 'g': an index is out of range" in error
+
+
+@pytest.mark.browser
+def test_a_model_that_the_device_cannot_run_is_not_served(serve_on_webgpu):
+    half = graph(
+        """(float[N, 4] x) => (float[N, 3] y) {
+            narrow = Cast <to = 10> (x)  product = MatMul(narrow, w)  y = Cast <to = 1> (product)
+        }""",
+        w=floats(4, 3).astype(np.float16),
+    )
+    server, x = serve_on_webgpu(half=half, full=dense()), floats(2, 4)
+
+    info, upload = server.info("half"), server.upload("full", half)
+
+    if info["state"] == "failed":  # not every driver has float16
+        assert "requires f16" in info["reason"]
+        assert "float32" in refusal(upload, 400, "invalid_model")["hint"]
+    else:
+        assert server.predict("half", x.tolist()).is_success
+    expected = oracle(dense(), {"x": x})["y"]
+    np.testing.assert_allclose(output(server.predict("full", x.tolist())), expected, atol=1e-2)
+
+
+@pytest.mark.browser
+def test_a_tensor_too_large_for_the_device_is_a_lack_of_memory(serve_on_webgpu, pytestconfig):
+    if pytestconfig.getoption("--device"):
+        pytest.skip("a real card may have room for it")
+    spread = graph(
+        """(float[1] x, int64[2] size) => (float y) {
+            all = Expand(x, size)  y = ReduceMax <keepdims = 0> (all)
+        }"""
+    )
+    server = serve_on_webgpu(spread=spread)
+
+    refusal(server.predict("spread", {"x": [1], "size": [2**15, 2**15]}), 503, "out_of_memory")
+    assert output(server.predict("spread", {"x": [1], "size": [2, 2]})) == 1

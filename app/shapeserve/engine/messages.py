@@ -27,10 +27,22 @@ _DEVICE_LOST = re.compile(
     r"CUDA failure (7(00|02|09|1[04-9])|21[4-6]|220|999)\b|illegal memory access|device-side assert"
     r"|unspecified launch failure|uncorrectable ECC|[Dd]evice (is |was )?lost|DEVICE_LOST"
 )
-_DEVICE_FAULT = re.compile(r"\b(CUDA|CUBLAS|CUDNN|CUFFT|CURAND) (failure|error)\b")
+_DEVICE_FAULT = re.compile(
+    r"\b(CUDA|CUBLAS|CUDNN|CUFFT|CURAND) (failure|error)\b|WebGPU (device )?error"
+    r"|Failed to (create a WebGPU|download data from buffer)|, but the device supports "
+)
+# WebGPU may report a buffer that it could not make only when a kernel is given it.
+_NO_DEVICE_MEMORY = re.compile(
+    r"exceeds the max buffer size|Failed to create GPU buffer|\[Invalid Buffer|OUT_OF_DEVICE_MEMORY"
+)
+_NO_FEATURE = re.compile(r"requires \S+ but the device does not support it")
 _ENGINE_FAULTS = ("EPFail", "EngineError", "OSError", "SystemError")
 _BY_ZERO = "Integer division by zero"
 _CHECK = re.compile(r"shapeserve/check\[(.*)\]")
+
+
+class FeatureMissing(EngineFailed):
+    """A kernel needs what the device lacks, such as float16. Only a run finds that out."""
 
 
 def check_name(message: str) -> str:
@@ -50,7 +62,9 @@ def run_failure(error: Exception, *, on_cpu: bool) -> InferenceFailed:
     (message, node), kind = explain(error), type(error).__name__
     if not on_cpu and (kind == "DeviceReset" or _DEVICE_LOST.search(_status(error))):
         return DeviceLost(f"the device has stopped working: {message}", **node)
-    if is_out_of_memory(error):
+    if not on_cpu and _NO_FEATURE.search(_status(error)):
+        return FeatureMissing(f"the device cannot run this model: {message}", **node)
+    if is_out_of_memory(error) or (not on_cpu and _NO_DEVICE_MEMORY.search(_status(error))):
         return OutOfMemory(f"the run ran out of memory: {message or kind}", **node)
     if kind in _ENGINE_FAULTS or (not on_cpu and _DEVICE_FAULT.search(_status(error))):
         return EngineFailed(f"the engine failed: {message}", **node)

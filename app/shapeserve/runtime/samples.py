@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from shapeserve.engine import Engine, RunControl
-from shapeserve.errors import InferenceFailed, ShapeMismatch
+from shapeserve.engine.messages import FeatureMissing
+from shapeserve.errors import InferenceFailed, InvalidModel, ShapeMismatch
 from shapeserve.graph.columns import ColumnFacts
 from shapeserve.graph.inputs.sizes import Budget, Shapes, SizeSearch
 from shapeserve.graph.inputs.values import Categories, find_categories
@@ -164,6 +165,9 @@ def find_sample(
             sample = _with_categories(candidate, columns) if columns else candidate
             try:
                 run_all(engine, sample.small_feeds(), control)
+            except FeatureMissing as error:  # other inputs would not help
+                hint = 'use a float32 export, or set device = "cpu" for this model'
+                raise InvalidModel(str(error), hint=hint, **error.details) from error
             except InferenceFailed as error:
                 if control.stopped:
                     timeout = InferenceFailed(f"no run ended in {_SECONDS:g} s")
