@@ -1,6 +1,7 @@
 """The WebSocket, with a plain client and with `Client.stream`."""
 
 import base64
+import io
 import json
 import select
 import signal
@@ -138,8 +139,18 @@ def test_binary_frames_are_the_samples_of_one_input(server):
         assert total(ask(stream, np.int16([16384, -32768]).tobytes())) == -1
         # These two samples start as a zip file does.
         assert total(ask(stream, b"PK\x03\x04")) == pytest.approx(-1 + 2 * (19280 + 1027) / 32768)
+        assert "multiple of 2 bytes, got 3" in ask(stream, b"abc")["error"]
     with opened(server, "audio") as stream:
         assert "?input.sr=16000" in ask(stream, bytes(8))["error"]
+
+
+def test_a_message_need_not_name_the_one_input_that_the_query_leaves(server):
+    np.save(file := io.BytesIO(), np.float32([[1]]))
+
+    with opened(server, "audio", "input.rate=2") as stream:
+        assert [total(ask(stream, {"inputs": [[1]]})) for _ in range(3)] == [2, 4, 6]
+        stream.send(file.getvalue())
+        assert np.load(io.BytesIO(stream.recv(30)))["total"] == 8
 
 
 @pytest.mark.parametrize(
@@ -154,7 +165,7 @@ def test_binary_frames_are_the_samples_of_one_input(server):
         ({"query": "encodng=pcm16"}, 400, "did you mean 'encoding'"),
         ({"query": "encoding=mp3"}, 400, "only encoding is pcm16"),
         ({"query": "outputs=next"}, 400, "unknown output 'next'"),
-        ({"model": "audio", "query": "input.rate=fast"}, 400, "JSON"),
+        ({"model": "audio", "query": "input.rate=fast"}, 400, "'input.rate' is a number"),
     ],
 )
 def test_a_handshake_is_refused_with_a_reason(server, options, status, why):
@@ -276,6 +287,8 @@ def test_a_step_that_is_like_earlier_ones_has_its_deadline_and_its_errors_too(se
             ask(stream, np.int64(1).tobytes())
         server.post("/models/slow/unload")
         assert ask(stream, np.int64(1).tobytes())["code"] == "not_found"
+        with pytest.raises(ConnectionClosed, match="1008"):
+            stream.recv(30)
 
 
 def test_messages_of_every_kind_keep_their_order_however_they_are_sent(server):

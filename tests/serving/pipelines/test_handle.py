@@ -144,6 +144,12 @@ def test_the_request_is_a_stateful_models_sequence(client):
     assert answers == [[x, x + 2, 1, 6] for x in range(16)]
 
 
+def test_a_request_that_names_a_sequence_is_refused_and_gets_no_fresh_state(server):
+    reply = server.post("/models/sums/invoke?sequence_id=a", json=[1])
+
+    assert "itself is the sequence" in refusal(reply, 400, "invalid_request")["error"]
+
+
 def test_what_it_yields_arrives_as_events_with_every_character(server, client):
     items = [" a\r\n\nevent: error\u2028", {"n": [1]}, None, "raw"]
 

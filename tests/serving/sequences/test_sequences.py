@@ -145,6 +145,20 @@ def test_sequences_are_limited_in_number_and_idle_time(serve, folder):
     assert total(send(server, "more", start=True)) == 1
 
 
+def test_a_pipeline_lasts_as_long_as_its_stateful_steps(serve, folder):
+    with_settings(folder, counter="sequence_idle_seconds = 600\n" + COUNTER_STATE)
+    with_settings(folder, line=pipeline({"model": "counter"}, outputs=["total"]))
+    server = serve(folder, "--sequence-idle-seconds", 0.1)
+    send(server, "kept", model="line", start=True)
+    send(server, "brief", 1, "slow", start=True)
+
+    time.sleep(0.3)
+
+    assert total(send(server, "kept", model="line")) == 2
+    eventually(lambda: (server.metric("sequences"), server.metric("state_bytes")) == (1, 4))
+    assert "idle for 600 s" in send(server, "other", model="line").json()["error"]
+
+
 def test_state_is_limited_in_bytes(serve, tmp_path):
     folder = with_settings(folder_of(tmp_path, grows=GROWS), grows='[state]\npast = "present"')
     server = serve(folder, "--max-state-bytes", 800)

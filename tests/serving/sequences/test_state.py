@@ -67,6 +67,8 @@ BAD = {
     "stars": (CACHE, '"past.*" = "present"', "need as many *"),
     "all": (scale(2), 'x = "y"', "every output is state"),
     "shape": (gru(), 'h = { output = "hn", shape = [1, 5] }', "so it cannot be [1, 5]"),
+    "dots": (CACHE, 'past.0.key = "present.0.key"', "put a name with dots in quotes"),
+    "below": (COUNTER, 'sum = "next"\nthreads = 1', "write threads above [state]"),
     "key": (gru(), 'h = { ouput = "hn" }', "did you mean 'output'?"),
 }
 HOOKS = """
@@ -189,6 +191,7 @@ def test_start_begins_a_sequence_again(server):
         ("counter", {"id": "", "start": True}, "from 1 to 256"),
         ("counter", {"id": "a" * 257, "start": True}, "from 1 to 256"),
         ("counter", {"id": "a", "strat": True}, "unknown key 'sequence.strat'"),
+        ("counter", {"id": 7.0, "start": True}, "a text or a whole number"),
         ("counter", {"id": "a", "start": "no"}, "valid boolean"),
         ("double", {"id": "a", "start": True}, "keeps no state"),
         ("counter", "a", 'such as {"id": "a"'),

@@ -8,7 +8,7 @@ from shapeserve.api.core.sequence_options import SequenceOptions
 from shapeserve.errors import InvalidRequest, InvalidState, quote
 from shapeserve.serving.lifecycle.manager import ModelManager
 from shapeserve.serving.sequences.directory import Key
-from shapeserve.serving.sequences.sequences import Sequence, Sequences, new_id, was_unloaded
+from shapeserve.serving.sequences.sequences import Sequence, Sequences, new_id
 from shapeserve.serving.servable import SequenceStep, Servable
 
 _NEXT = SequenceOptions(None, start=False, end=False)
@@ -53,8 +53,6 @@ class PendingStep:
         request, sequence, (id, start, end) = self._request, self._sequence, self._options
         if sequence is not None and not (start and self._place):
             servable = request.use(sequence.lease.renew())
-            if not sequence.is_served:
-                raise was_unloaded(servable.id)
             _require_version(servable, version)
         elif start or self._place is None:
             servable = request.use(await self._manager.acquire(self._model, version, request))

@@ -58,8 +58,12 @@ class InvokeCall(Call):
         if (hooks := servable.hooks) is None or hooks.handle is None:
             return None
         request, settings = self._request, self._request.admission.settings
-        if request.sequence is not None:
-            raise InvalidRequest("for a `handle` hook, the request itself is the sequence")
+        if not self._query.keys().isdisjoint(SEQUENCE_KEYS):
+            raise InvalidRequest(
+                "for a `handle` hook, the request itself is the sequence",
+                hint="to keep state between requests, use a pipeline of [[steps]], or preprocess "
+                "and postprocess hooks",
+            )
         given = self._hook_request(servable)
         hooks.admit(settings.max_queue)
         given._models = models = Models(manager, request, servable)

@@ -25,7 +25,7 @@ from shapeserve.serving.servable import Servable
 from shapeserve.tasks.tables.feeds import all_rows
 from shapeserve.tasks.tables.records import are_columns, from_columns
 from shapeserve.tasks.tables.table import Table
-from shapeserve.tensors.signature import Tensors
+from shapeserve.tensors.signature import Signature, Tensors
 from shapeserve.wire import Body
 from shapeserve.wire.json_reply import encode_outputs
 from shapeserve.wire.json_tensors import decode_inputs
@@ -101,13 +101,16 @@ class NativeCall(Call):
             return self._rows.decode(servable)
         inputs, self._inputs = self._inputs, None  # the parsed body is larger than its arrays
         if isinstance(inputs, Body):
-            return decode_numpy(inputs, servable.signature, self._limits)
+            return decode_numpy(inputs, self._signature(servable), self._limits)
         if are_columns(inputs, layout := layout_of(servable)):
             self.is_repeatable = False
             return all_rows([from_columns(inputs)], layout, self._limits).tensors
         if isinstance(inputs, str) and (hint := _text_route_hint(servable)):
             raise InvalidRequest("/predict takes tensors", hint=hint)
-        return decode_inputs(inputs, servable.signature, self._limits)
+        return decode_inputs(inputs, self._signature(servable), self._limits)
+
+    def _signature(self, servable: Servable) -> Signature:
+        return servable.signature
 
     def encode(self, servable: Servable, results: Tensors) -> Reply:
         if self._rows and not self._wants_npz:

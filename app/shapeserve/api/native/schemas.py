@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, model_validator
 
+from shapeserve.errors import quote
 from shapeserve.tensors.signature import TensorSpec
 from shapeserve.tensors.spec import spec_of
 
@@ -25,6 +26,8 @@ class SequenceRequest(Schema):
     def _explain(cls, given: object) -> object:
         if not isinstance(given, dict):
             raise ValueError('expected an object, such as {"id": "a", "start": true}')
+        if type(id := given.get("id")) not in (str, int, type(None)):
+            raise ValueError(f"an id is a text or a whole number, got {quote(id)}")
         return given
 
 

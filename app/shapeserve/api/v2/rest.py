@@ -12,7 +12,7 @@ from shapeserve.api.core.request_context import RequestContext
 from shapeserve.api.core.sequence_options import SEQUENCE_KEYS, sequence_in_query
 from shapeserve.api.v2.envelopes import InferRequest
 from shapeserve.api.v2.infer import InferCall, Tensor
-from shapeserve.errors import InvalidRequest
+from shapeserve.errors import InvalidRequest, wrong_shape
 from shapeserve.serving.servable import Servable
 from shapeserve.tensors.convert import cast
 from shapeserve.tensors.dtypes import STRING, Array
@@ -163,5 +163,8 @@ def decode_raw(block: memoryview, spec: TensorSpec) -> Array:
     if sizes.count(-1) > 1 or spec.kind != "tensor":
         raise InvalidRequest(f"a raw body cannot say which shape {spec.name!r} has; add the JSON")
     known = math.prod(size for size in sizes if size >= 0) * spec.dtype.numpy.itemsize
+    if -1 in sizes and known and len(block) % known:
+        problem = f"{spec.dtype} {spec.shape} takes a multiple of {known} bytes, got {len(block)}"
+        raise wrong_shape(spec.name, problem, known, len(block))
     shape = tuple(size if size >= 0 else len(block) // (known or 1) for size in sizes)
     return decode_block(block, shape, spec.dtype, spec.name)

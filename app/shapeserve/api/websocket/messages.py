@@ -30,17 +30,20 @@ class StreamOptions:
     """What holds for every message of one connection."""
 
     def __init__(self, query: dict[str, list[str]], signature: Signature, limits: Limits) -> None:
-        self._signature = signature
         self.outputs = [*signature.select_outputs(query.get("outputs"))]
         self.constants: Tensors = {}
         for key, [text, *_] in query.items():
             if key.startswith(INPUT_PREFIX):
                 spec = signature.input(key.removeprefix(INPUT_PREFIX))
-                value = (
-                    text if spec.dtype.kind == "string" else parse_generally(text.encode(), limits)
-                )
+                value = text if spec.dtype.kind == "string" else _parsed(key, text, limits)
                 self.constants[spec.name] = array = decode_value(value, spec, limits)
                 spec.check(array)
+        # So that a message need not name the one input that is left.
+        specs = (
+            replace(s, optional=True) if s.name in self.constants else s
+            for s in signature.inputs.values()
+        )
+        self.signature = Signature(specs, ()) if self.constants else signature
         [encoding] = query.get("encoding", [None])
         if encoding not in (None, "pcm16"):
             raise InvalidRequest(f"the only encoding is pcm16, got {quote(encoding)}")
@@ -63,7 +66,7 @@ class StreamOptions:
 
     def raw_input(self) -> TensorSpec:
         if self._raw is None:
-            left = [s for s in self._signature.main_inputs if s.name not in self.constants]
+            left = [s for s in self.signature.main_inputs if s.name not in self.constants]
             if len(left) != 1:
                 raise InvalidRequest(
                     "raw samples are one input, and the model takes several",
@@ -71,6 +74,15 @@ class StreamOptions:
                 )
             self._raw = left[0]
         return self._raw
+
+
+def _parsed(key: str, text: str, limits: Limits) -> Any:
+    try:
+        return parse_generally(text.encode(), limits)
+    except InvalidRequest:
+        raise InvalidRequest(
+            f"the query's {quote(key)} is a number or a JSON list, got {quote(text)}"
+        ) from None
 
 
 class Message(RequestContext):
@@ -103,15 +115,18 @@ class BodyCall(NativeCall):
         assert isinstance(feeds, dict)
         return self._options.constants | feeds
 
+    def _signature(self, servable: Servable) -> Signature:
+        return self._options.signature
+
     def encode(self, servable: Servable, results: Tensors) -> Reply:
         if self._is_binary and all(map(is_plain, results.values())):
             return npz_reply(results)
         return super().encode(servable, results)
 
-    def reader(self, body: bytes, signature: Signature, feeds: Tensors) -> Reader | None:
+    def reader(self, body: bytes, feeds: Tensors) -> Reader | None:
         if self._is_binary or self.sequence is not None or not self.is_repeatable:
             return None
-        template = RequestTemplate.learn(body, signature, feeds)
+        template = RequestTemplate.learn(body, self._options.signature, feeds)
         return template and _JsonReader(template, self._options.constants)
 
 
@@ -150,7 +165,7 @@ class RawCall(Call):
         sent = replace(spec, dtype=_PCM16) if self._options.is_pcm16 else spec
         return self._options.raw_feeds(decode_raw(memoryview(body), sent))
 
-    def reader(self, body: bytes, signature: Signature, feeds: Tensors) -> Reader | None:
+    def reader(self, body: bytes, feeds: Tensors) -> Reader | None:
         array = feeds[self._options.raw_input().name]
         dtype = _PCM16.numpy if self._options.is_pcm16 else array.dtype
         is_number = dtype.kind in "iuf" and array.size * dtype.itemsize == len(body)

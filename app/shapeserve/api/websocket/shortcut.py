@@ -66,7 +66,7 @@ class Shortcut:
             return
         if not any(kind == is_text and known.read(body) for kind, known in self._templates):
             self._tries += 1
-            if read := call.reader(body, prepared.servable.signature, prepared.feeds):
+            if read := call.reader(body, prepared.feeds):
                 self._templates.append((is_text, Template(read, prepared, timing)))
 
     def take(self, body: bytes, is_text: bool) -> bool:

@@ -29,7 +29,7 @@ from shapeserve.api.websocket.messages import BodyCall, Message, StreamOptions
 from shapeserve.api.websocket.shortcut import EXTENSION, Shortcut
 from shapeserve.errors import RequestTimeout
 from shapeserve.serving.pipelines.served_pipeline import takes_no_tensors
-from shapeserve.serving.sequences.sequences import Sequence
+from shapeserve.serving.sequences.sequences import Sequence, was_unloaded
 
 PATH = "/models/{id}/stream"
 
@@ -150,6 +150,9 @@ class Stream:
                             return
                         self._is_answering = True
                         async with self._shortcut.paused() if self._shortcut else nullcontext():
+                            if not sequence.is_served:
+                                await self._end(error_reply(was_unloaded(servable.id)))
+                                return
                             await self._answer_event(event, route, sequence, options)
                         self._is_answering, self._answered_at = False, perf_counter()
                 finally:

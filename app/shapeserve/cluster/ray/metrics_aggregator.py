@@ -12,7 +12,7 @@ from shapeserve.api.services import Services
 from shapeserve.errors import NotReady
 from shapeserve.serving.config.settings import Settings
 from shapeserve.serving.metrics.counts import Counts
-from shapeserve.serving.metrics.meter import DEPTHS, LAST_RUN_AT
+from shapeserve.serving.metrics.meter import GAUGES, LAST_RUN_AT
 from shapeserve.serving.sources.opening import open_source
 from shapeserve.serving.state.store import Store
 from shapeserve.tensors.dtypes import Array
@@ -98,7 +98,7 @@ class MetricsAggregator:
 
 def _at_rest(counts: Array) -> Array:
     counts = counts.copy()
-    counts["cells"][:, DEPTHS] = 0
+    counts["cells"][:, GAUGES] = 0
     return counts
 
 

@@ -4,6 +4,7 @@ import json
 import tomllib
 from abc import ABC, abstractmethod
 from collections.abc import Set
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Literal, TypeAlias
 
@@ -102,6 +103,13 @@ class SettingsFile(_Resizing, TextOptions):
     def _read_state(cls, given: object) -> object:
         if not isinstance(given, dict):
             return given
+        for name, value in given.items():
+            if not isinstance(value, str | dict | StateSettings):
+                if name in cls.model_fields:
+                    raise ValueError(f"write {name} above [state], or it belongs to that table")
+                raise ValueError(f"{quote(name)} needs the name of the output that feeds it")
+            if isinstance(value, dict) and "output" not in value and _is_dotted(value):
+                raise ValueError(f'put a name with dots in quotes, as in "{name}.0" = "OUTPUT"')
         return {name: {"output": v} if isinstance(v, str) else v for name, v in given.items()}
 
     @field_validator("columns", mode="wrap")
@@ -238,6 +246,11 @@ def read_settings(path: Path) -> ModelSettings:
     hooks = None if config.hooks is None else str(path.parent / config.hooks)
     libraries = [str(path.parent / library) for library in config.custom_op_libraries]
     return config.model_copy(update={"hooks": hooks, "custom_op_libraries": libraries})
+
+
+def _is_dotted(table: dict[str, object]) -> bool:
+    """Whether TOML made it from a key with dots, rather than from a misspelt `output`."""
+    return not any(get_close_matches(key, StateSettings.model_fields) for key in table)
 
 
 def _check_pipeline(config: ModelSettings, keys: Set[str], file: str) -> None:

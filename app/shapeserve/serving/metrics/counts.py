@@ -26,7 +26,9 @@ from shapeserve.serving.metrics.meter import (
     MODEL_CELLS,
     OUTCOMES,
     QUEUE,
+    SEQUENCES_AT,
     STAGES_AT,
+    STATE_BYTES_AT,
     TOKENS_AT,
     Histogram,
     Stage,
@@ -111,6 +113,11 @@ class Counts:
             yield CounterMetricFamily(
                 f"shapeserve_model_{name}", f"Model {name}, in any worker.", total
             )
+        for name, about, at in (
+            ("shapeserve_sequences", "Open sequences and WebSockets.", SEQUENCES_AT),
+            ("shapeserve_state_bytes", "Bytes of their state.", STATE_BYTES_AT),
+        ):
+            yield GaugeMetricFamily(name, about, totals[""][at])
         yield GaugeMetricFamily("shapeserve_workers", "Worker processes.", self.workers)
         yield CounterMetricFamily("shapeserve_worker_restarts", "Workers replaced.", self.restarts)
 

@@ -42,7 +42,9 @@ LATENCY = Histogram(
 QUEUE = Histogram("queue_seconds", "Time spent waiting to run.", _SECONDS, LATENCY.sum_at + 1)
 BATCH = Histogram("batch_size", "Rows in each run.", _ROWS, QUEUE.sum_at + 1)
 DEPTHS = slice(BATCH.sum_at + 1, BATCH.sum_at + 3)  # of the queues for tensors and for texts
-LOADS_AT, EVICTIONS_AT, TOKENS_AT = range(DEPTHS.stop, DEPTHS.stop + 3)
+SEQUENCES_AT, STATE_BYTES_AT = DEPTHS.stop, DEPTHS.stop + 1
+GAUGES = slice(DEPTHS.start, STATE_BYTES_AT + 1)  # which end with their worker
+LOADS_AT, EVICTIONS_AT, TOKENS_AT = range(GAUGES.stop, GAUGES.stop + 3)
 STAGES_AT = TOKENS_AT + 1  # a count and a time for each
 MODEL_CELLS = STAGES_AT + 2 * len(Stage)  # these are also summed over a model's versions
 
@@ -99,6 +101,9 @@ class Meter:
 
     def set_depth(self, waiting: int) -> None:
         self._cells[self._depth_at] = waiting
+
+    def set_sequences(self, count: int, state_bytes: int) -> None:
+        self._cells[SEQUENCES_AT], self._cells[STATE_BYTES_AT] = count, state_bytes
 
     def count_tokens(self, count: int) -> None:
         self._cells[TOKENS_AT] += count

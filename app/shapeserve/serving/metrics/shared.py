@@ -10,7 +10,7 @@ import weakref
 import numpy as np
 
 from shapeserve.serving.metrics.counts import BLOCK, Counts, Label, label_of
-from shapeserve.serving.metrics.meter import DEPTHS, MODEL_CELLS, Meter
+from shapeserve.serving.metrics.meter import GAUGES, MODEL_CELLS, Meter
 from shapeserve.tensors.dtypes import Array
 
 _MAX_BLOCKS = 8192  # later meters count under the empty name; untouched pages cost nothing
@@ -34,7 +34,7 @@ class Metrics:
 
     def worker_died(self, slot: int) -> None:
         self._regions["restarts"][slot] += 1
-        self._blocks(slot)["cells"][:, DEPTHS] = 0
+        self._blocks(slot)["cells"][:, GAUGES] = 0
 
     def meter(self, model: str, version: str = "") -> Meter:
         """Only for ids that exist, or a caller could make up labels. "" is for all the others."""

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -22,7 +22,6 @@ from shapeserve.tensors.signature import Signature, TensorSpec
 from shapeserve.wire.binary import decode_block
 
 _SECONDS = 20.0
-_Rows = Callable[[TensorSpec, int], Size]  # what a free axis of a hidden input follows
 
 
 def build_state(
@@ -105,20 +104,19 @@ def _layout(
     ranked = (spec.name for spec in given if spec.shape.rank != 0)
     batch: Size = next(((name, batch_axes.get(name, 0)) for name in ranked), 1)
     named = {name: places[0] for name, places in signature.named_dims().items()}
-
-    def rows(spec: TensorSpec, axis: int) -> Size:
-        dims = spec.shape.dims
-        return named.get(dims[axis].name or "", batch) if dims else batch
-
-    unsized = {name: state.output for name, state in states.items() if state.shape is None}
-    found = initial_sizes(program, sample, unsized, given)
+    for name, state in states.items():
+        _check_stated_shape(whole.inputs[name], state.shape)
+    made = {
+        n: s for n, s in states.items() if not (whole.inputs[n].has_default and s.shape is None)
+    }
+    found = initial_sizes(program, sample, made, given, batch)
     tensors = []
     for name, state in states.items():
         spec = whole.inputs[name]
-        sizes = found[name] if state.shape is None else _stated_sizes(spec, state.shape, rows)
-        initial = _initial(spec, state, sizes, watched)
+        sizes = found.get(name, spec.shape.sizes or ())
+        initial = _initial(spec, state, sizes, watched) if name in made else None
         tensors.append(StateTensor(name, spec.dtype, sizes, state.output, initial))
-    told = tuple((_control_input(whole.inputs[c.input], c, rows), c) for c in controls)
+    told = tuple((_control_input(whole.inputs[c.input], c, named, batch), c) for c in controls)
     return StateLayout(signature, whole, tuple(tensors), told)
 
 
@@ -161,12 +159,13 @@ def _check_pair(taken: TensorSpec, made: TensorSpec) -> None:
         raise InvalidSettings(f"[state]: the output {made} cannot be fed back as the input {taken}")
 
 
-def _stated_sizes(spec: TensorSpec, shape: list[int], rows: _Rows) -> tuple[Size, ...]:
+def _check_stated_shape(spec: TensorSpec, shape: list[int] | None) -> None:
+    if shape is None:
+        return
     if not spec.shape.is_compatible_with(shape):
         raise InvalidSettings(f"the state {spec.name!r} is {spec.shape}, so it cannot be {shape}")
     if abs(math.prod(shape)) * spec.dtype.element_bytes > MAX_TENSOR_BYTES:
         raise InvalidSettings(f"the state {spec.name!r} would be over {MAX_TENSOR_BYTES} bytes")
-    return tuple(rows(spec, axis) if size < 0 else size for axis, size in enumerate(shape))
 
 
 def _initial(
@@ -181,7 +180,9 @@ def _initial(
     return decode_block(memoryview(state.file.read_bytes()), row, spec.dtype, spec.name).copy()
 
 
-def _control_input(spec: TensorSpec, control: Control, rows: _Rows) -> HiddenInput:
+def _control_input(
+    spec: TensorSpec, control: Control, named: Mapping[str, Size], batch: Size
+) -> HiddenInput:
     """It has one element for each row."""
     kinds = ("int", "string") if control.kind == "id" else ("bool", "int", "float")
     sizes = (-1, 1) if spec.shape.sizes is None else spec.shape.sizes
@@ -189,5 +190,6 @@ def _control_input(spec: TensorSpec, control: Control, rows: _Rows) -> HiddenInp
         raise InvalidSettings(
             f"the input {spec} cannot be the control for a sequence's {control.kind}"
         )
-    each = [rows(spec, 0) if axis == 0 and size < 0 else 1 for axis, size in enumerate(sizes)]
+    rows = named.get(spec.shape.dims[0].name or "", batch) if spec.shape.dims else batch
+    each = [rows if axis == 0 and size < 0 else 1 for axis, size in enumerate(sizes)]
     return HiddenInput(spec.name, spec.dtype, tuple(each))

@@ -93,13 +93,13 @@ class Sequences:
 
     def unknown(self, key: Key) -> NotFound:
         model, id = key
-        if (plan := self._manager.entry(model).plan).unloaded:
+        if (entry := self._manager.entry(model)).plan.unloaded:
             return was_unloaded(model)
-        own = plan.versions[plan.default].settings.sequence_idle_seconds
+        idle = f"{self._idle_seconds(entry.served):g} s" if entry.served else "too long"
         return NotFound(
             f"model {model!r} has no sequence {quote(id)} here: it was never started, has ended, "
-            f"was idle for {own or self._settings.sequence_idle_seconds:g} s, was lost with its "
-            "worker or in an unload, or is on another replica",
+            f"was idle for {idle}, was lost with its worker or in an unload, or is on another "
+            "replica",
             hint="start again",
             sequence=id,
         )
@@ -120,7 +120,7 @@ class Sequences:
         except Exception:
             lease.release()
             raise
-        sequence = Sequence(lease, key, self._idle_seconds(lease))
+        sequence = Sequence(lease, key, self._idle_seconds(lease.servable))
         sequence.periods = [*self._periods(lease.servable)]
         self._count += 1
         if key is not None:
@@ -152,7 +152,7 @@ class Sequences:
             return
         if step.start:
             earlier, sequence.lease = sequence.lease, lease.renew()
-            sequence.idle_seconds = self._idle_seconds(lease)
+            sequence.idle_seconds = self._idle_seconds(lease.servable)
             sequence.periods = [*self._periods(lease.servable)]
             earlier.release()
         self._bytes += size - sequence.size
@@ -164,9 +164,12 @@ class Sequences:
         for step in servable.steps if isinstance(servable, ServedPipeline) else ():
             yield from self._periods(step)
 
-    def _idle_seconds(self, lease: Lease) -> float:
-        own = lease.servable.settings.sequence_idle_seconds
-        return own or self._settings.sequence_idle_seconds
+    def _idle_seconds(self, servable: Servable) -> float:
+        """A pipeline that does not say lasts as long as the state of all its steps would."""
+        steps = servable.steps if isinstance(servable, ServedPipeline) else ()
+        of_steps = (self._idle_seconds(step) for step in steps if step.is_stateful)
+        own = servable.settings.sequence_idle_seconds
+        return own or min(of_steps, default=self._settings.sequence_idle_seconds)
 
     def _has_lapsed(self, sequence: Sequence, now: float) -> bool:
         return now > sequence.expires_at or not sequence.is_served
@@ -191,3 +194,4 @@ class Sequences:
             for key, sequence in [*self._named.items()]:
                 if key not in self._queues and self._has_lapsed(sequence, now):
                     self.close(sequence)
+            self._manager.loader.metrics.meter("").set_sequences(self._count, self._bytes)

@@ -1,9 +1,11 @@
 """The tensors that a stateful model feeds back to itself, and a run that carries them."""
 
+import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import zip_longest
 from typing import TypeAlias
 
 import numpy as np
@@ -12,6 +14,8 @@ from shapeserve.errors import (
     InvalidRequest,
     InvalidValue,
     MissingInput,
+    ShapeMismatch,
+    ShapeserveError,
     TooLarge,
     quote,
     wrong_shape,
@@ -58,7 +62,7 @@ class HiddenInput:
 @dataclass(frozen=True)
 class StateTensor(HiddenInput):
     output: str
-    initial: object  # a value, or one row
+    initial: object  # a value, or one row; None for the graph's own default
 
 
 @dataclass(frozen=True)
@@ -71,7 +75,7 @@ class StateLayout:
     def feeds(self, given: Tensors, step: SequenceStep) -> Tensors:
         """The caller's, with the state and the controls."""
         if (state := step.before.get(step.place)) is None:
-            state = {tensor.name: tensor.filled(tensor.initial, given) for tensor in self.tensors}
+            state = {tensor.name: tensor.filled(tensor.initial, given) for tensor in self._filled}
         for name, axis, source, its_axis in self._followed:
             # A graph might broadcast the state, and then answer for rows that it has never seen.
             if (had := state[name].shape[axis]) != (got := _size_of(given, source, its_axis)):
@@ -86,11 +90,29 @@ class StateLayout:
     def made_bytes(self, given: Tensors, step: SequenceStep) -> int:
         """What `feeds` would allocate. An empty input can state any number of rows."""
         made = [hidden for hidden, _ in self.controls]
-        made += () if step.place in step.before else self.tensors
+        made += () if step.place in step.before else self._filled
         return sum(math.prod(each.shape(given)) * each.dtype.element_bytes for each in made)
 
     def first_feeds(self, given: Tensors) -> Tensors:
         return self.feeds(given, SequenceStep("1", start=True, end=False))
+
+    def why_unfit(self, tensor: StateTensor, array: Array) -> ShapeMismatch | None:
+        """State that the model would not take back would fail every later step."""
+        taken = self.whole.inputs[tensor.name].shape
+        if taken.sizes is None or all(
+            size in (-1, got) for size, got in zip_longest(taken.sizes, array.shape)
+        ):
+            return None
+        return ShapeMismatch(
+            f"these inputs give the state {tensor.output!r} the shape {[*array.shape]}, and "
+            f"the model takes it back as {tensor.name!r} with the shape {taken}",
+            hint=f"send one row at a time, or resize {tensor.name!r} too",
+            tensor=tensor.name,
+        )
+
+    @cached_property
+    def _filled(self) -> list[StateTensor]:
+        return [tensor for tensor in self.tensors if tensor.initial is not None]
 
     @cached_property
     def _followed(self) -> list[tuple[str, int, str, int]]:
@@ -129,22 +151,41 @@ class Stateful:
             request.hold(size)
         every = outputs + self._fed_back
         every = every if self._is_hidden else tuple(dict.fromkeys(every))
-        keep = partial(self._keep, step, outputs, deliver)
-        return self._submit(request, self._layout.feeds(feeds, step), every, keep, alone=alone)
+        feeds = self._layout.feeds(feeds, step)
+        keep = partial(self._keep, step, feeds, outputs, deliver)
+        return self._submit(request, feeds, every, keep, alone=alone)
 
     def _keep(
-        self, step: SequenceStep, outputs: tuple[str, ...], deliver: Deliver, outcome: Outcome
+        self,
+        step: SequenceStep,
+        feeds: Tensors,
+        outputs: tuple[str, ...],
+        deliver: Deliver,
+        outcome: Outcome,
     ) -> None:
         if isinstance(outcome, Exception):
-            deliver(outcome)
+            deliver(self._explained(outcome))
             return
         state = step.after[step.place] = {}
         for tensor in self._layout.tensors:
-            array = outcome[tensor.output]
+            array, before = outcome[tensor.output], feeds.get(tensor.name)
+            if (before is None or array.shape != before.shape) and (
+                error := self._layout.why_unfit(tensor, array)
+            ):
+                deliver(error)
+                return
             # A view would keep its whole batch in memory, and a hook may write to what it gets.
             is_shared = isinstance(array.base, np.ndarray) or tensor.output in outputs
             state[tensor.name] = array.copy() if is_shared else array
         deliver({name: outcome[name] for name in outputs})
+
+    def _explained(self, error: Exception) -> Exception:
+        """Callers do not know the state, which the engine may blame."""
+        name = error.details.get("tensor") if isinstance(error, ShapeserveError) else None
+        if any(tensor.name == name for tensor in self._layout.tensors):
+            error = copy.copy(error)  # other requests of a batch may share it
+            error.args = (f"{error}; {name!r} is the sequence's state, which the inputs must fit",)
+        return error
 
 
 def _size_of(given: Tensors, name: str, axis: int) -> int:
