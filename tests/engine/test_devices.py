@@ -174,3 +174,20 @@ def test_a_tensor_too_large_for_the_device_is_a_lack_of_memory(serve_on_webgpu, 
 
     refusal(server.predict("spread", {"x": [1], "size": [2**15, 2**15]}), 503, "out_of_memory")
     assert output(server.predict("spread", {"x": [1], "size": [2, 2]})) == 1
+
+
+@pytest.mark.browser
+def test_a_branch_that_ends_on_the_cpu_keeps_its_result(serve_on_webgpu):
+    branching = graph(
+        """(bool go, float[2] x) => (float[2] y) {
+            size = Abs(x)
+            chosen = If(go) <
+                then_branch = a () => (float[2] p) { p = Sum(size, size) },
+                else_branch = b () => (float[2] q) { q = Neg(x) }>
+            y = Add(chosen, size)
+        }"""
+    )
+    server = serve_on_webgpu(m=branching)
+
+    for n in range(1, 4):
+        assert output(server.predict("m", {"go": True, "x": [n, -n]})).tolist() == [3 * n] * 2

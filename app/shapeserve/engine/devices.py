@@ -1,5 +1,6 @@
 """Choose a session's execution provider: the CPU, CUDA, or a plugin such as WebGPU."""
 
+import os
 import re
 import threading
 from contextlib import AbstractContextManager, nullcontext
@@ -122,6 +123,9 @@ def _load_cuda_libraries() -> None:
 
 @cache
 def _register(package: str) -> str:
+    if package == "onnxruntime_ep_webgpu":
+        # Otherwise 0.5 gives zeros for an If whose branch ends on the CPU.
+        os.environ.setdefault("ORT_WEBGPU_EP_FORCE_LEGACY", "1")
     plugin = import_module(package)
     ort.register_execution_provider_library(package, plugin.get_library_path())
     return str(plugin.get_ep_name())
