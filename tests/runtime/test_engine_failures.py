@@ -76,6 +76,7 @@ def test_the_guard_stops_no_model_from_loading(text):
         ("CUDA failure 700: an illegal memory access was encountered", False, "device_lost"),
         ("CUDNN failure 3000: CUDNN_STATUS_NOT_SUPPORTED", False, "engine_failed"),
         ("Program Cast requires f16 but the device does not support it.", False, "engine_failed"),
+        ("The antialias attribute of Resize operator is NOT implemented.", False, "engine_failed"),
         ("WebGPU error scope failed. type=2. Binding is too small", False, "engine_failed"),
         ("Buffer size (9) exceeds the max buffer size limit (8).", False, "out_of_memory"),
         ("WebGPU error scope failed. type=2. [Invalid Buffer (unlabeled)]", False, "out_of_memory"),

@@ -35,7 +35,10 @@ _DEVICE_FAULT = re.compile(
 _NO_DEVICE_MEMORY = re.compile(
     r"exceeds the max buffer size|Failed to create GPU buffer|\[Invalid Buffer|OUT_OF_DEVICE_MEMORY"
 )
-_NO_FEATURE = re.compile(r"requires \S+ but the device does not support it")
+_NO_FEATURE = re.compile(
+    r"requires \S+ but the device does not support it|attribute of \w+ operator is NOT implemented"
+    r"|trainingMode is not supported"
+)
 _ENGINE_FAULTS = ("EPFail", "EngineError", "OSError", "SystemError")
 _BY_ZERO = "Integer division by zero"
 _CHECK = re.compile(r"shapeserve/check\[(.*)\]")
