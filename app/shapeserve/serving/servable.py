@@ -10,6 +10,8 @@ from shapeserve.serving.config.model_settings import ModelSettings
 from shapeserve.serving.hooks import Hooks
 from shapeserve.tensors.signature import Signature, Tensors
 
+SMALL_BYTES = 64 << 10  # a request within this counts only through its connection
+
 Outcome: TypeAlias = Tensors | Exception
 Deliver: TypeAlias = Callable[[Outcome], None]
 Cancel: TypeAlias = Callable[[], None]

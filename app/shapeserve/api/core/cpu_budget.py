@@ -5,8 +5,8 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Literal, TypeVar
 
-from shapeserve.api.core.request_context import SMALL_BYTES
 from shapeserve.serving.scheduling.turns import Turns, WorkQueue
+from shapeserve.serving.servable import SMALL_BYTES
 
 LARGE_BYTES = 4 << 20
 _SECONDS_A_TURN = 0.005

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 from shapeserve.api.core.cpu_budget import CpuBudget
 from shapeserve.api.core.forwarding import forward
 from shapeserve.api.core.replies import Reply
-from shapeserve.api.core.request_context import SMALL_BYTES, RequestContext
+from shapeserve.api.core.request_context import RequestContext
 from shapeserve.api.core.sequence_options import SequenceOptions
 from shapeserve.api.core.sequence_steps import PendingStep
 from shapeserve.errors import InvalidRequest, Overloaded, ShapeserveError, quote
@@ -26,7 +26,7 @@ from shapeserve.serving.pipelines.served_pipeline import takes_no_tensors
 from shapeserve.serving.rollouts.shadows import Answered, Shadows
 from shapeserve.serving.sequences.sequences import Sequences
 from shapeserve.serving.sequences.state import needs_sequence
-from shapeserve.serving.servable import Servable
+from shapeserve.serving.servable import SMALL_BYTES, Servable
 from shapeserve.tensors.dtypes import STRING
 from shapeserve.tensors.signature import Tensors
 from shapeserve.tensors.sizes import size_of

@@ -16,14 +16,13 @@ from shapeserve.api.core.replies import Headers, Reply
 from shapeserve.errors import Overloaded, ShapeserveError, TooLarge
 from shapeserve.serving.config.settings import Settings
 from shapeserve.serving.sequences.sequences import Sequence
-from shapeserve.serving.servable import Lease, SequenceStep, Servable
+from shapeserve.serving.servable import SMALL_BYTES, Lease, SequenceStep, Servable
 from shapeserve.serving.shared_memory import Regions
 from shapeserve.tensors.signature import Tensors
 from shapeserve.wire import Body
 
 log = logging.getLogger(__name__)
 
-SMALL_BYTES = 64 << 10  # a request within this counts only through its connection
 _RESERVE_BYTES = 64 << 20  # past the budget, so that large requests cannot starve small ones
 TIMEOUT_HEADERS = {b"request-timeout": 1.0, b"x-envoy-expected-rq-timeout-ms": 0.001}
 

@@ -6,9 +6,9 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
 from shapeserve.api.core.cpu_budget import LARGE_BYTES
-from shapeserve.api.core.request_context import SMALL_BYTES, ClientGone, RequestContext
+from shapeserve.api.core.request_context import ClientGone, RequestContext
 from shapeserve.errors import DeadlineExceeded, RequestTimeout, TooLarge
-from shapeserve.serving.servable import Servable, run
+from shapeserve.serving.servable import SMALL_BYTES, Servable, run
 from shapeserve.tensors.signature import Tensors
 
 T = TypeVar("T")

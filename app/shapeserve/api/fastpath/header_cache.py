@@ -6,15 +6,11 @@ import httptools
 
 from shapeserve.api.core.cpu_budget import LARGE_BYTES
 from shapeserve.api.core.handler import Route
-from shapeserve.api.core.request_context import (
-    SMALL_BYTES,
-    TIMEOUT_HEADERS,
-    Target,
-    given_request_id,
-)
+from shapeserve.api.core.request_context import TIMEOUT_HEADERS, Target, given_request_id
 from shapeserve.api.http import routes
 from shapeserve.api.http.framing import check_host
 from shapeserve.errors import InvalidRequest
+from shapeserve.serving.servable import SMALL_BYTES
 from shapeserve.wire.binary import HEADER_LENGTH
 
 END_OF_HEAD = b"\r\n\r\n"

@@ -16,6 +16,7 @@ from typing import Any, ClassVar
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE
 
 from shapeserve.api.auth import Peer
+from shapeserve.api.core.alarm import Alarm
 from shapeserve.api.core.long_replies import write_pieces
 from shapeserve.api.core.replies import (
     JSON_HEADERS,
@@ -26,7 +27,7 @@ from shapeserve.api.core.replies import (
     ReplyBody,
     error_reply,
 )
-from shapeserve.api.core.request_context import SMALL_BYTES, Admission, ClientGone, RequestContext
+from shapeserve.api.core.request_context import Admission, ClientGone, RequestContext
 from shapeserve.api.core.task_request import deadline_exceeded
 from shapeserve.api.fastpath.body_buffer import BodyBuffer
 from shapeserve.api.fastpath.header_cache import END_OF_HEAD, MAX_HEAD_BYTES, Head, parse_head
@@ -35,7 +36,7 @@ from shapeserve.api.fastpath.template_cache import Template, TemplateCache, Timi
 from shapeserve.api.http.connection import UNCOUNTED_BYTES, Connection, header_lines
 from shapeserve.api.services import Services
 from shapeserve.errors import ShapeserveError
-from shapeserve.serving.servable import Deliver, Outcome, Servable
+from shapeserve.serving.servable import SMALL_BYTES, Deliver, Outcome, Servable
 from shapeserve.tensors.signature import Tensors
 from shapeserve.wire import Body
 
@@ -118,8 +119,7 @@ class FastPath(Connection):
         # While its run is awaited. It has the feeds if a shadow needs them.
         self._shortcut: tuple[Template, Servable, Tensors | None] | None = None
         self._is_alone = False
-        self._alarm: asyncio.TimerHandle | None = None
-        self._alarm_at = 0.0
+        self._alarm = Alarm()
         self._default_headers: object = None  # uvicorn replaces them each second
         self._default_lines = b""
         self._admission, self._handler = self.services.admission, self.services.handler
@@ -138,8 +138,7 @@ class FastPath(Connection):
 
     def _stop_timers(self) -> None:
         super()._stop_timers()
-        if self._alarm is not None:
-            self._alarm.cancel()
+        self._alarm.cancel()
 
     # Reading a request
 
@@ -204,13 +203,13 @@ class FastPath(Connection):
 
     def _start(self, request: _Request, body: Body) -> None:
         self._is_alone = self._traffic.is_alone(self, request.started)
-        if matched := self._templates.match(request.head, body, request):
-            template, served, feeds, has_shadow = matched
-            servable: Servable = served
-            request.lease = served.acquire()
-            request.model, request.version = servable.id, servable.version
-        elif step := self._step_templates.begin(request.head, body, request):
+        head, steps = request.head, self._step_templates
+        if head.template_key in steps.by_head and (step := steps.begin(head, body, request)):
             (template, servable, feeds), has_shadow = step, False
+        elif matched := self._templates.match(head, body, request):
+            template, served, feeds, has_shadow = matched
+            request.lease, servable = served.acquire(), served
+            request.model, request.version = servable.id, servable.version
         else:
             self._steps = self._take_every_step(request, body)
             self._resume(None)
@@ -281,7 +280,7 @@ class FastPath(Connection):
             else:
                 awaited.add_done_callback(partial(self._wake, steps))
                 self._cancel = awaited.cancel
-                self._set_alarm(request.due)
+                self._alarm.set(request.due, self._ring)
 
     def _wake(self, steps: object, future: object) -> None:
         if steps is self._steps:  # or that request was given up
@@ -303,8 +302,8 @@ class FastPath(Connection):
             return
         if request is self._request and self._cancel is None:  # unless it ran at once
             self._cancel = cancel
-            if self._alarm is None or request.due < self._alarm_at:
-                self._set_alarm(request.due)
+            if request.due < self._alarm.at:
+                self._alarm.set(request.due, self._ring)
 
     def _abort(self, request: _Request, error: Exception) -> None:
         if self._cancel is not None:
@@ -382,17 +381,10 @@ class FastPath(Connection):
 
     # Timers
 
-    def _set_alarm(self, when: float) -> None:
-        """One timer outlives many requests, and is moved on only when it rings."""
-        if self._alarm is not None:
-            self._alarm.cancel()
-        self._alarm, self._alarm_at = self.loop.call_later(when - perf_counter(), self._ring), when
-
     def _ring(self) -> None:
-        self._alarm = None
         if (request := self._request) is not None and self._cancel is not None:
-            if request.due > self._alarm_at:
-                self._set_alarm(request.due)
+            if request.due > perf_counter():
+                self._alarm.set(request.due, self._ring)
             else:
                 self._abort(request, deadline_exceeded(request.seconds))
 

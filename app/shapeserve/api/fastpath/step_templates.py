@@ -3,14 +3,14 @@
 import re
 
 from shapeserve.api.core.handler import Prepared
-from shapeserve.api.core.request_context import SMALL_BYTES, RequestContext
+from shapeserve.api.core.request_context import RequestContext
 from shapeserve.api.core.sequence_options import SequenceOptions
 from shapeserve.api.core.sequence_steps import PendingStep
 from shapeserve.api.fastpath.header_cache import Head
 from shapeserve.api.fastpath.template_cache import Template, Timing, is_short_text
 from shapeserve.serving.lifecycle.manager import ModelManager
 from shapeserve.serving.sequences.sequences import Sequences
-from shapeserve.serving.servable import Servable
+from shapeserve.serving.servable import SMALL_BYTES, Servable
 from shapeserve.tensors.signature import Tensors
 from shapeserve.tensors.sizes import size_of
 from shapeserve.wire import Body
@@ -25,20 +25,21 @@ _ID = re.compile(
 class StepTemplates:
     def __init__(self, manager: ModelManager, sequences: Sequences) -> None:
         self._manager, self._sequences = manager, sequences
-        self._known: dict[tuple[bytes, bytes], list[Template | None]] = {}
+        self.by_head: dict[bytes, dict[bytes, list[Template | None]]] = {}  # and then by outline
 
     def begin(
         self, head: Head, body: Body, request: RequestContext
     ) -> tuple[Template, Servable, Tensors] | None:
         """If a template fits and the sequence is free, the request becomes its next step."""
-        if not (self._known and is_short_text(head, body) and (found := _without_id(body))):
+        if not (is_short_text(head, body) and (found := _without_id(body))):
             return None
         id, body = found
-        for template in filter(None, self._known.get(_outline(head, body), ())):
+        outline = body.translate(None, NOT_PUNCTUATION)
+        for template in filter(None, self.by_head[head.template_key].get(outline, ())):
             servable = template.servable()
             # A request that names no model means the only one, and there may be more by now.
             if servable is None or not (template.call.model or len(self._manager.entries) == 1):
-                self._known.clear()
+                self.by_head.clear()
                 break
             sequence = self._sequences.idle((servable.id, id))
             if sequence and sequence.lease.servable is servable and (feeds := template.read(body)):
@@ -58,9 +59,10 @@ class StepTemplates:
         id, body = found
         if call.sequence != (id, False, False):
             return
-        if len(self._known) >= _MAX_OUTLINES:
-            self._known.clear()
-        templates = self._known.setdefault(_outline(head, body), [])
+        if sum(map(len, self.by_head.values())) >= _MAX_OUTLINES:
+            self.by_head.clear()
+        outlines = self.by_head.setdefault(head.template_key, {})
+        templates = outlines.setdefault(body.translate(None, NOT_PUNCTUATION), [])
         # The step may have come this way only because its sequence was busy.
         is_known = any(t and t.servable() is servable and t.read(body) for t in templates)
         if len(templates) < _MAX_EACH and not is_known:
@@ -73,7 +75,3 @@ def _without_id(body: Body) -> tuple[str, bytes] | None:
         return None
     start, end = found.span(found.lastindex or 0)
     return body[start:end].decode(), b"1".join((body[:start], body[end:]))
-
-
-def _outline(head: Head, body: bytes) -> tuple[bytes, bytes]:
-    return head.template_key, body.translate(None, NOT_PUNCTUATION)

@@ -10,11 +10,12 @@ from typing import NamedTuple, TypeAlias
 
 from shapeserve.api.core.handler import OwnTemplate, Prepared, Reader
 from shapeserve.api.core.replies import JSON_HEADERS, Reply
-from shapeserve.api.core.request_context import SMALL_BYTES, RequestContext
+from shapeserve.api.core.request_context import RequestContext
 from shapeserve.api.fastpath.header_cache import Head
 from shapeserve.serving.lifecycle.manager import ModelManager
 from shapeserve.serving.pipelines.served_pipeline import Served
 from shapeserve.serving.rollouts.split import Caller
+from shapeserve.serving.servable import SMALL_BYTES
 from shapeserve.tensors.signature import Tensors
 from shapeserve.tensors.sizes import size_of
 from shapeserve.wire import Body

@@ -2,8 +2,8 @@
 
 import re
 
-from shapeserve.api.core.request_context import SMALL_BYTES
 from shapeserve.errors import InvalidRequest, TooLarge
+from shapeserve.serving.servable import SMALL_BYTES
 
 MAX_HEADER_BYTES = 64 << 10
 

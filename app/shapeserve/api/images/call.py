@@ -4,7 +4,7 @@ from typing import Any, ClassVar, cast
 
 from shapeserve.api.core.envelopes import read_query
 from shapeserve.api.core.handler import Call, Processor
-from shapeserve.api.core.request_context import SMALL_BYTES, RequestContext
+from shapeserve.api.core.request_context import RequestContext
 from shapeserve.api.images.bodies import PhotoFile, is_stripped, read_photos
 from shapeserve.api.images.decoding import decode
 from shapeserve.api.images.one_by_one import OneByOne
@@ -12,7 +12,7 @@ from shapeserve.errors import InvalidRequest, quote, suggest
 from shapeserve.serving.lifecycle.served_model import ServedModel
 from shapeserve.serving.pipelines.served_pipeline import Served
 from shapeserve.serving.rollouts.shadows import Answered
-from shapeserve.serving.servable import Servable
+from shapeserve.serving.servable import SMALL_BYTES, Servable
 from shapeserve.tasks.images.description import ImageDescription
 from shapeserve.tensors.signature import Tensors
 from shapeserve.wire import Body

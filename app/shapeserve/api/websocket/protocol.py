@@ -4,7 +4,7 @@ import asyncio
 from typing import Any, ClassVar
 
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
-from websockets.frames import CloseCode
+from websockets.frames import CloseCode, Frame, Opcode
 from websockets.http11 import Request
 from websockets.protocol import State
 
@@ -55,8 +55,7 @@ class WebSocketConnection(WebSocketsSansIOProtocol):
 
     def send_text(self, text: bytes) -> None:
         if not self.transport.is_closing() and self.conn.state is State.OPEN:
-            self.conn.send_text(text)
-            self.transport.write(b"".join(self.conn.data_to_send()))
+            self.transport.write(Frame(Opcode.TEXT, text).serialize(mask=False))
 
     def send_receive_event_to_app(self) -> None:
         is_next = self._is_awaited and self.queue.empty() and self.writable.is_set()

@@ -10,9 +10,10 @@ from functools import partial
 from time import perf_counter
 from typing import Any, Protocol
 
+from shapeserve.api.core.alarm import Alarm
 from shapeserve.api.core.handler import Prepared
 from shapeserve.api.core.replies import Reply, error_reply
-from shapeserve.api.core.request_context import SMALL_BYTES, ClientGone, RequestContext
+from shapeserve.api.core.request_context import ClientGone, RequestContext
 from shapeserve.api.core.sequence_steps import PendingStep
 from shapeserve.api.core.task_request import deadline_exceeded
 from shapeserve.api.fastpath.template_cache import Template, Timing
@@ -20,7 +21,7 @@ from shapeserve.api.services import Services
 from shapeserve.api.websocket.messages import BodyCall, RawCall
 from shapeserve.errors import ShapeserveError
 from shapeserve.serving.sequences.sequences import Sequence
-from shapeserve.serving.servable import Cancel, Outcome
+from shapeserve.serving.servable import SMALL_BYTES, Cancel, Outcome
 from shapeserve.tensors.signature import Tensors
 from shapeserve.tensors.sizes import size_of
 
@@ -55,7 +56,7 @@ class Shortcut:
         self._request: RequestContext | None = None  # whose run is awaited
         self._cancel: Cancel | None = None
         self._ended: asyncio.Future[None] | None = None
-        self._alarm: asyncio.TimerHandle | None = None
+        self._alarm, self._seconds = Alarm(), 0.0
         self.is_busy, self.used_at = False, 0.0
         socket.shortcut = self
 
@@ -89,10 +90,11 @@ class Shortcut:
         PendingStep(services.manager, services.sequences, request, None, None).begin_at_once(
             sequence
         )
+        self._seconds, due = template.seconds, request.started + template.seconds
         if template.is_deadline_stated:
-            request.stated_deadline = request.started + template.seconds
-        if self._alarm is None:
-            self._alarm = self._loop.call_later(template.seconds, self._ring, template.seconds)
+            request.stated_deadline = due
+        if due < self._alarm.at:
+            self._alarm.set(due, self._ring)
         deliver = partial(self._deliver, request, template)
         try:
             self._cancel = sequence.lease.servable.submit(request, feeds, template.outputs, deliver)
@@ -154,15 +156,13 @@ class Shortcut:
         finally:
             self._is_paused = False
 
-    def _ring(self, seconds: float) -> None:
-        """One timer outlives many messages, and is moved on only when it rings."""
-        self._alarm = None
+    def _ring(self) -> None:
         if (request := self._request) is None:
             return
-        if (left := request.started + seconds - perf_counter()) > 0:
-            self._alarm = self._loop.call_later(left, self._ring, seconds)
+        if (due := request.started + self._seconds) > perf_counter():
+            self._alarm.set(due, self._ring)
         else:
-            self._abort(deadline_exceeded(seconds))
+            self._abort(deadline_exceeded(self._seconds))
 
     def _abort(self, error: Exception) -> None:
         request, cancel, self._request, self._cancel = self._request, self._cancel, None, None
@@ -173,6 +173,5 @@ class Shortcut:
 
     def close(self) -> None:
         self._socket.shortcut = None
-        if self._alarm is not None:
-            self._alarm.cancel()
+        self._alarm.cancel()
         self._abort(ClientGone())

@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from contextlib import nullcontext, suppress
 from functools import partial
 from time import perf_counter
@@ -12,6 +12,7 @@ from starlette.types import Message as Event
 from starlette.types import Receive, Scope, Send
 
 from shapeserve.api.auth import Peer
+from shapeserve.api.core.alarm import Alarm
 from shapeserve.api.core.handler import Route
 from shapeserve.api.core.replies import JSON_HEADERS, LongBody, Reply, error_reply
 from shapeserve.api.core.request_context import ClientGone, RequestContext, Target
@@ -80,7 +81,7 @@ class Stream:
         self.target = Target("GET", scope["path"])
         self._ahead: asyncio.Future[Event] | None = None  # read during a slow step
         self._shortcut: Shortcut | None = None
-        self._is_answering, self._answered_at = False, perf_counter()
+        self._is_answering, self._answered_at, self._alarm = False, 0.0, Alarm()
 
     async def serve(self, model: str) -> None:
         await self._receive()
@@ -97,6 +98,7 @@ class Stream:
                 await self._accept([(b"x-model-version", sequence.lease.servable.version.encode())])
                 await self._answer_all(sequence, options)
         finally:
+            self._alarm.cancel()
             if self._shortcut is not None:
                 self._shortcut.close()
             self.services.sequences.close(sequence)
@@ -143,20 +145,18 @@ class Stream:
             self._shortcut = Shortcut(self.services, socket, sequence, new_request, self._answer)
         try:
             async with asyncio.timeout(None) as timeout:
-                alarm = _IdleAlarm(timeout, sequence.idle_seconds, self._idle_seconds)
-                try:
-                    while sequence.is_open:
-                        if (event := await self._next_event())["type"] != "websocket.receive":
+                self._answered_at = perf_counter()
+                self._end_if_idle(timeout, sequence.idle_seconds)
+                while sequence.is_open:
+                    if (event := await self._next_event())["type"] != "websocket.receive":
+                        return
+                    self._is_answering = True
+                    async with self._shortcut.paused() if self._shortcut else nullcontext():
+                        if not sequence.is_served:
+                            await self._end(error_reply(was_unloaded(servable.id)))
                             return
-                        self._is_answering = True
-                        async with self._shortcut.paused() if self._shortcut else nullcontext():
-                            if not sequence.is_served:
-                                await self._end(error_reply(was_unloaded(servable.id)))
-                                return
-                            await self._answer_event(event, route, sequence, options)
-                        self._is_answering, self._answered_at = False, perf_counter()
-                finally:
-                    alarm.cancel()
+                        await self._answer_event(event, route, sequence, options)
+                    self._is_answering, self._answered_at = False, perf_counter()
         except TimeoutError:
             seconds = sequence.idle_seconds
             error = RequestTimeout(
@@ -164,13 +164,17 @@ class Stream:
             )
             await self._end(error_reply(error))
         else:
+            self._alarm.cancel()
             await self._send({"type": "websocket.close", "code": _NORMAL})
 
-    def _idle_seconds(self) -> float:
-        shortcut = self._shortcut
-        if self._is_answering or (shortcut and shortcut.is_busy):
-            return 0
-        return perf_counter() - max(self._answered_at, shortcut.used_at if shortcut else 0)
+    def _end_if_idle(self, timeout: asyncio.Timeout, seconds: float) -> None:
+        now, shortcut = perf_counter(), self._shortcut
+        is_busy = self._is_answering or (shortcut and shortcut.is_busy)
+        used_at = now if is_busy else max(self._answered_at, shortcut.used_at if shortcut else 0)
+        if now < used_at + seconds:
+            self._alarm.set(used_at + seconds, partial(self._end_if_idle, timeout, seconds))
+        else:
+            timeout.reschedule(0)
 
     async def _answer_event(
         self, event: Event, route: Route, sequence: Sequence, options: StreamOptions
@@ -226,20 +230,3 @@ class Stream:
     async def has_closed(self) -> bool:
         self._ahead = self._ahead or asyncio.ensure_future(self._receive())
         return bool((await asyncio.shield(self._ahead))["type"] != "websocket.receive")
-
-
-class _IdleAlarm:
-    """One timer outlives many messages, and is moved on only when it rings."""
-
-    def __init__(self, timeout: asyncio.Timeout, seconds: float, idle: Callable[[], float]) -> None:
-        self._timeout, self._seconds, self._loop = timeout, seconds, asyncio.get_running_loop()
-        self._idle, self._timer = idle, self._loop.call_later(seconds, self._ring)
-
-    def _ring(self) -> None:
-        if (idle := self._idle()) < self._seconds:
-            self._timer = self._loop.call_later(self._seconds - idle, self._ring)
-        else:
-            self._timeout.reschedule(0)
-
-    def cancel(self) -> None:
-        self._timer.cancel()

@@ -120,6 +120,11 @@ class LoadedPipeline:
     watched: WatchedFiles
     hooks: Hooks | None
 
+    @cached_property
+    def models(self) -> list[tuple[str, str | None]]:
+        """Each step's id and pinned version. Every request reads them, and settings are slow."""
+        return [(step.model, step.pinned) for step in self.spec.settings.steps]
+
     def is_stale(self) -> bool:
         return self.watched.have_changed()
 

@@ -114,8 +114,8 @@ class PipelineEntry(BaseEntry):
             return None
         steps = []
         try:
-            for step in serving.loaded.spec.settings.steps:
-                if (served := self._find(step.model).resident(step.pinned, caller)) is None:
+            for model, pinned in serving.loaded.models:
+                if (served := self._find(model).resident(pinned, caller)) is None:
                     return None
                 steps.append(served)
         except ShapeserveError:

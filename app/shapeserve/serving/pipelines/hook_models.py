@@ -11,10 +11,11 @@ from typing import Any, Protocol, TypeVar
 from shapeserve.errors import HookFailed, ShapeserveError, quote, suggest
 from shapeserve.serving.hooks import RequestEnded
 from shapeserve.serving.lifecycle.manager import ModelManager
-from shapeserve.serving.pipelines.running import UNCOUNTED_BYTES, in_step, outcome_of
+from shapeserve.serving.pipelines.running import in_step, outcome_of
 from shapeserve.serving.rollouts.split import Caller
 from shapeserve.serving.sequences.sequences import check_state_size, new_id
 from shapeserve.serving.servable import (
+    SMALL_BYTES,
     InnerRequest,
     Lease,
     RequestInfo,
@@ -156,7 +157,7 @@ class HookModel:
     ) -> Tensors:
         request, started, outcome = InnerRequest(self._request, step), perf_counter(), "abandoned"
         try:
-            if (size := size_of(feeds)) > UNCOUNTED_BYTES:
+            if (size := size_of(feeds)) > SMALL_BYTES:
                 request.hold(size)
             results, outcome = await run(self._servable, request, feeds, outputs), "ok"
             return results

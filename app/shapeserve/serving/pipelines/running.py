@@ -14,6 +14,7 @@ from shapeserve.errors import ShapeserveError
 from shapeserve.serving.metrics.meter import Meter
 from shapeserve.serving.pipelines.wiring import Step
 from shapeserve.serving.servable import (
+    SMALL_BYTES,
     Cancel,
     Deliver,
     InnerRequest,
@@ -23,8 +24,6 @@ from shapeserve.serving.servable import (
 )
 from shapeserve.tensors.signature import Tensors
 from shapeserve.tensors.sizes import size_of
-
-UNCOUNTED_BYTES = 64 << 10
 
 
 class Task(NamedTuple):
@@ -127,13 +126,17 @@ class Run:
         step, _, meter, _, _, followers = self._tasks[at]
         self._running.pop(at, None)
         self._needs[at], self._unfinished = -1, self._unfinished - 1
-        meter.answered(outcome_of(outcome), perf_counter() - started)
-        if not isinstance(outcome, Exception) and self._unfinished:
-            outcome = self._held(outcome)
         if isinstance(outcome, Exception):
-            self.cancel()
-            deliver(in_step(outcome, step.name))
+            meter.answered(outcome_of(outcome), perf_counter() - started)
+            self._fail(deliver, outcome, step)
             return
+        meter.answered("ok", perf_counter() - started)
+        if self._unfinished and (size := size_of(outcome)) > SMALL_BYTES:
+            try:
+                self._request.hold(size)
+            except ShapeserveError as error:
+                self._fail(deliver, error, step)
+                return
         values = self._values
         for own, value in outcome.items():
             values[step.outputs[own]] = value
@@ -145,17 +148,11 @@ class Run:
             if self._needs[follower] == 0 and self._deliver:
                 self._submit(follower)
 
-    def _held(self, results: Tensors) -> Outcome:
-        if (size := size_of(results)) > UNCOUNTED_BYTES:
-            try:
-                self._request.hold(size)
-            except ShapeserveError as error:
-                return error.with_traceback(None)
-        return results
+    def _fail(self, deliver: Deliver, error: Exception, step: Step) -> None:
+        self.cancel()
+        deliver(in_step(error, step.name))
 
 
-def outcome_of(outcome: Outcome) -> str:
+def outcome_of(error: Exception) -> str:
     """As the metrics name it."""
-    if not isinstance(outcome, Exception):
-        return "ok"
-    return outcome.code if isinstance(outcome, ShapeserveError) else ShapeserveError.code
+    return error.code if isinstance(error, ShapeserveError) else ShapeserveError.code

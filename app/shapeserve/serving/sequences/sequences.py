@@ -7,6 +7,7 @@ import time
 from collections import deque
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
+from operator import attrgetter
 
 from shapeserve.errors import InvalidState, NotFound, Overloaded, quote
 from shapeserve.serving.lifecycle.base_entry import Period
@@ -19,6 +20,7 @@ from shapeserve.serving.servable import Lease, SequenceStep, Servable, State
 from shapeserve.tensors.sizes import size_of
 
 _SWEEP_SECONDS = 1.0
+_IS_OVER = attrgetter("is_over")  # every step asks, and a generator is slower
 
 
 def new_id() -> str:
@@ -49,7 +51,7 @@ class Sequence:
 
     @property
     def is_served(self) -> bool:
-        return not any(period.is_over for period in self.periods)
+        return not any(map(_IS_OVER, self.periods))
 
 
 class Sequences:

@@ -16,7 +16,8 @@ from urllib.parse import unquote
 
 import grpc
 
-from shapeserve.api.core.request_context import SMALL_BYTES, Admission
+from shapeserve.api.core.request_context import Admission
+from shapeserve.serving.servable import SMALL_BYTES
 
 Context: TypeAlias = "grpc.aio.ServicerContext[bytes, bytes]"
 
