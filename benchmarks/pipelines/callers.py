@@ -1,10 +1,8 @@
-"""Callers that each keep to one connection, which wrk's cannot. They send ready bytes."""
+"""Callers that each keep to one connection, which wrk's cannot. They parse no JSON."""
 
 import asyncio
-import json
 import time
-from collections.abc import Callable, Iterator
-from itertools import cycle
+from collections.abc import Callable, Generator
 
 import uvloop
 
@@ -14,6 +12,8 @@ _HANDSHAKE = (
     "GET {} HTTP/1.1\r\nhost: x\r\nupgrade: websocket\r\nconnection: upgrade\r\n"
     "sec-websocket-version: 13\r\nsec-websocket-key: AAAAAAAAAAAAAAAAAAAAAA==\r\n\r\n"
 )
+
+Script = Generator[bytes, bytes, None]  # yields each message, and is sent the reply to it
 
 
 def handshake(path: str) -> bytes:
@@ -25,23 +25,22 @@ def frame(payload: bytes, *, is_text: bool) -> bytes:
     return bytes([0x81 if is_text else 0x82, 0xFE]) + len(payload).to_bytes(2) + bytes(4) + payload
 
 
-def post(path: str, document: dict) -> bytes:
-    body = json.dumps(document).encode()
-    return f"POST {path} HTTP/1.1\r\nhost: x\r\ncontent-length: {len(body)}\r\n\r\n".encode() + body
+def post(path: bytes, body: bytes) -> bytes:
+    return b"POST %b HTTP/1.1\r\nhost: x\r\ncontent-length: %d\r\n\r\n%b" % (path, len(body), body)
 
 
 class _Caller(asyncio.Protocol):
     """Sends its next message when a reply has ended, which a JSON reply shows by its braces."""
 
-    def __init__(self, first: bytes, messages: Iterator[bytes], until: float) -> None:
-        self._first, self._messages, self._until = first, messages, until
+    def __init__(self, script: Script, until: float) -> None:
+        self._script, self._until = script, until
         self._pending = b""
         self.replies: list[bytes] = []
         self.done = asyncio.get_running_loop().create_future()
 
     def connection_made(self, transport: asyncio.Transport) -> None:
         self._transport = transport
-        transport.write(self._first)
+        transport.write(next(self._script))
 
     def data_received(self, data: bytes) -> None:
         reply, self._pending = self._pending + data, b""
@@ -53,7 +52,7 @@ class _Caller(asyncio.Protocol):
             self._pending = reply
             return
         if time.perf_counter() < self._until and not self.done.done():
-            self._transport.write(next(self._messages))
+            self._transport.write(self._script.send(reply))
         else:
             self._transport.close()
 
@@ -63,17 +62,13 @@ class _Caller(asyncio.Protocol):
 
 
 def call(
-    port: int, count: int, seconds: float, script: Callable[[int], tuple[bytes, list[bytes]]]
+    port: int, count: int, seconds: float, script: Callable[[int], Script]
 ) -> tuple[float, list[list[bytes]]]:
-    """`script` gives a caller's first message, and those that it repeats.
-
-    Returns the replies a second, and each caller's replies.
-    """
+    """The replies a second, and each caller's replies."""
 
     async def run() -> tuple[float, list[list[bytes]]]:
-        scripts, loop = [script(number) for number in range(count)], asyncio.get_running_loop()
-        started = time.perf_counter()
-        callers = [_Caller(first, cycle(rest), started + seconds) for first, rest in scripts]
+        loop, started = asyncio.get_running_loop(), time.perf_counter()
+        callers = [_Caller(script(number), started + seconds) for number in range(count)]
         for caller in callers:
             await loop.create_connection(lambda caller=caller: caller, "127.0.0.1", port)
         async with asyncio.timeout(seconds + 30):

@@ -5,6 +5,7 @@ import uuid
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
+from itertools import cycle
 
 import numpy as np
 import onnx
@@ -22,7 +23,7 @@ FOLDER = WORK / "streams"
 STREAMS, FEATURES, UNITS, CLASSES, STEPS = 64, 64, 256, 10, 8
 RAW, TEXT, HTTP = "WebSocket, raw frames", "WebSocket, JSON", "Sequences over HTTP"
 CARRIED, UNBATCHED = "Callers carry the state", "The same, with no batching"
-_PATH = "/models/stateful/"
+REPLAYED = "That, replayed by wrk"
 
 
 def write_models() -> None:
@@ -64,23 +65,41 @@ def alone(stream: int) -> list[np.ndarray]:
     return answers
 
 
-def over_websocket(stream: int, *, is_text: bool) -> tuple[bytes, list[bytes]]:
+@cache
+def texts(stream: int) -> list[bytes]:
+    return [json.dumps(x.tolist()).encode() for x in chunks(stream)]
+
+
+def over_websocket(stream: int, *, is_text: bool) -> callers.Script:
     bodies = (
-        json.dumps({"inputs": x.tolist()}).encode() if is_text else x.tobytes()
-        for x in chunks(stream)
+        [b'{"inputs":%b}' % x for x in texts(stream)] if is_text else map(bytes, chunks(stream))
     )
-    return callers.handshake(f"{_PATH}stream"), [callers.frame(b, is_text=is_text) for b in bodies]
+    frames = [callers.frame(body, is_text=is_text) for body in bodies]
+    yield callers.handshake("/models/stateful/stream")
+    for frame in cycle(frames):  # noqa: UP028 (a cycle cannot be sent the replies)
+        yield frame
 
 
-def over_http(stream: int) -> tuple[bytes, list[bytes]]:
-    id = uuid.uuid4().hex
+def over_http(stream: int) -> callers.Script:
+    id = uuid.uuid4().hex.encode()
 
-    def step(x: np.ndarray, **flags: bool) -> bytes:
-        body = {"inputs": x.tolist(), "sequence": {"id": id, **flags}}
-        return callers.post(f"{_PATH}predict", body)
+    def step(x: bytes, flags: bytes = b"") -> bytes:
+        body = b'{"inputs":%b,"sequence":{"id":"%b"%b}}' % (x, id, flags)
+        return callers.post(b"/models/stateful/predict", body)
 
-    first, *rest = chunks(stream)
-    return step(first, start=True), [step(x) for x in (*rest, first)]
+    first, *rest = texts(stream)
+    yield step(first, b',"start":true')
+    for request in cycle(map(step, (*rest, first))):  # noqa: UP028
+        yield request
+
+
+def carrying(stream: int) -> callers.Script:
+    """It copies the state's text from each reply into the next request, as cheaply as can be."""
+    h = json.dumps([[[0.0] * UNITS]]).encode()
+    for x in cycle(texts(stream)):
+        body = b'{"inputs":{"x":%b,"h":%b}}' % (x, h)
+        reply = yield callers.post(b"/models/plain/predict", body)
+        h = reply[reply.rindex(b":") + 1 : -len(b"}}}")]
 
 
 def streamed(server: Server, script: Callable, seconds: float) -> float:
@@ -95,8 +114,8 @@ def streamed(server: Server, script: Callable, seconds: float) -> float:
     return rate
 
 
-def carried(server: Server, exam: Exam, seconds: float) -> float:
-    """The callers' own work on the state costs nothing here."""
+def replayed(server: Server, exam: Exam, seconds: float) -> float:
+    """wrk repeats one request with a state in it, and leaves the server more of the cores."""
     return server.time(exam.requests, STREAMS, seconds)["per_second"]
 
 
@@ -113,15 +132,17 @@ def compare(seconds: float, repeats: int) -> None:
         servers.append(server := start_shapeserve(FOLDER, exam))
         servers.append(unbatched := start_shapeserve(FOLDER, exam, ["--no-batching"]))
         timers = {
-            CARRIED: partial(carried, server, exam, seconds),
+            CARRIED: partial(streamed, server, carrying, seconds),
             HTTP: partial(streamed, server, over_http, seconds),
             TEXT: partial(streamed, server, partial(over_websocket, is_text=True), seconds),
             RAW: partial(streamed, server, partial(over_websocket, is_text=False), seconds),
-            UNBATCHED: partial(carried, unbatched, exam, seconds),
+            UNBATCHED: partial(streamed, unbatched, carrying, seconds),
+            REPLAYED: partial(replayed, unbatched, exam, seconds),
         }
         rates = alternate(timers, repeats, "Steps")
     finally:
         stop(servers)
     for name in RAW, TEXT, HTTP:
         report_ratio(rates, name, UNBATCHED, 2)
+        report_ratio(rates, name, REPLAYED)
         report_ratio(rates, name, CARRIED)
