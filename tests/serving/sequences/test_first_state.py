@@ -1,5 +1,7 @@
 """The first state of models whose files say little about it, against callers who carry it."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -39,6 +41,26 @@ def added(x, h, /, **weights):
     )
 
 
+def convolution(kernel):
+    """Its cache must start as zeros, although the file leaves its length open."""
+    return graph(
+        """(float[B, 1, T] x, float[B, 1, P] h) => (float[B, 1, U] y, float[B, 1, Q] hn) {
+            all = Concat <axis = 2> (h, x)  y = Conv(all, w)  hn = Slice(all, start, end, two)
+        }""",
+        w=floats(1, 1, kernel),
+        start=[1 - kernel],
+        end=[1 << 40],
+        two=[2],
+    )
+
+
+# As silero-vad: one row of input runs against any rows of state.
+LAYERED = graph(
+    """(float[?, 4] x, float[1, ?, 4] h) => (float[1, ?, 4] y, float[1, ?, 4] hn) {
+        hn = Add(x, h)  y = Neg(hn)
+    }"""
+)
+ZEROS = '{ output = "hn", shape = [-1, 1, 8] }'
 STATED = 'batching = false\nstate.h = { output = "hn", shape = [1, -1, 5] }'
 # The model, its settings, the shape of a step, and that of the state which it should start with.
 CASES = {
@@ -48,8 +70,10 @@ CASES = {
     "partly-named": (gru("T, B, 2", "L, B, H"), STATE, (1, 3, 2), (1, 3, 5)),
     "stated-unbatched": (gru("?, ?, 2", "1, ?, 5"), STATED, (3, 2, 2), (1, 2, 5)),
     "broadcast": (added("?, 4", "?, ?"), STATE, (2, 4), (2, 4)),
+    "broadcast-input": (LAYERED, STATE, (2, 4), (1, 2, 4)),
     "both-follow": (added("?, ?", "?, ?"), STATE, (2, 6), (2, 6)),
     **{f"window-{n}": (window(n), STATE, (2, 1, 2), (2, 0, 2)) for n in (2, 4, 7, 8)},
+    "convolution": (convolution(9), STATE.replace('"hn"', ZEROS), (2, 1, 3), (2, 1, 8)),
     "window-unnamed": (window(4, "?"), STATE, (2, 1, 2), (2, 0, 2)),
 }
 LEARNT = added("N, 2", "1, 2", h=np.float32([[5, 6]]))
@@ -61,7 +85,41 @@ MASKED = graph(
         hn = Concat <axis = 1> (h, x)  y = Mul(hn, mask)
     }"""
 )
-OTHERS = {"learnt": LEARNT, "delay": DELAY, "one-row": added("N, 2", "1, 2"), "masked": MASKED}
+# No dim has a name, and in each the state follows `x` and not the input before it.
+TWO_INPUTS = {
+    "after-a-memory": (
+        """(float[?, 1] e, float[?, 1] x, float[?, 1] h) => (float[?, 1] y, float[?, 1] hn) {
+            sum = ReduceSum(e, zero)  hn = Add(x, h)  y = Add(hn, sum)
+        }""",
+        {"e": (3, 1), "x": (2, 1)},
+    ),
+    "time-first": (
+        """(float[?, ?, 1] e, float[?, 1] x, float[?, 1] h) => (float[?, 1] y, float[?, 1] hn) {
+            sum = ReduceSum <keepdims = 0> (e, zero)  hn = Sum(sum, x, h)  y = Neg(hn)
+        }""",
+        {"e": (3, 2, 1), "x": (2, 1)},
+    ),
+}
+COUNTING = graph(
+    """(float[?, 2] x, float[?, 2] h, float[?, 1] n)
+        => (float[?, 2] y, float[?, 2] hn, float[?, 1] nn) {
+        hn = Add(x, h)  nn = Add(n, one)  y = Div(hn, nn)
+    }""",
+    one=np.float32(1),
+)
+HALVED = graph(
+    """(float[B, 1, T] x, float[B, 1, P] h) => (float[B, 2, P] y, float[B, 1, P] hn) {
+        hn = MaxPool <kernel_shape = [2], strides = [2]> (x)  y = Concat <axis = 1> (hn, h)
+    }"""
+)
+OPEN = {"delay": DELAY, "halved": HALVED, **{f"kernel-{n}": convolution(n) for n in (3, 9, 15)}}
+OTHERS = {
+    **OPEN,
+    **{id: graph(text, zero=[0]) for id, (text, _) in TWO_INPUTS.items()},
+    "learnt": LEARNT,
+    "one-row": added("N, 2", "1, 2"),
+    "masked": MASKED,
+}
 
 
 @pytest.fixture(scope="module")
@@ -70,6 +128,7 @@ def server(tmp_path_factory):
     folder_of(folder, **{id: model for id, (model, *_) in CASES.items()})
     with_settings(folder, **dict.fromkeys(OTHERS, STATE))
     with_settings(folder, **{id: text for id, (_, text, *_) in CASES.items()})
+    with_settings(folder_of(folder, counting=COUNTING), counting=STATE + '\nstate.n = "nn"')
     with Server(folder) as server:
         yield server
 
@@ -101,8 +160,27 @@ def test_a_state_with_a_default_starts_from_it(server):
     assert [output(reply).tolist() for reply in replies] == [[[-6, -7]], [[-7, -8]], [[-6, -7]]]
 
 
-def test_an_axis_that_nothing_settles_is_not_guessed_even_in_the_hint(server):
-    assert "shape = [?, 2] }, where each ? is" in server.info("delay")["reason"]
+@pytest.mark.parametrize("id", TWO_INPUTS)
+def test_a_state_follows_the_input_that_the_graph_ties_it_to(server, id):
+    text, shapes = TWO_INPUTS[id]
+    feeds = {name: floats(*shape) for name, shape in shapes.items()}
+
+    reply = send(server, id, start=True, **{name: x.tolist() for name, x in feeds.items()})
+
+    expected = oracle(graph(text, zero=[0]), feeds | {"h": np.zeros((2, 1), np.float32)})
+    np.testing.assert_allclose(output(reply), expected["y"], atol=1e-5)
+
+
+def test_a_counter_for_each_row_follows_the_batch_too(server):
+    assert [state["shape"] for state in server.info("counting")["state_tensors"]] == [
+        [-1, 2],
+        [-1, 1],
+    ]
+
+
+@pytest.mark.parametrize("id", OPEN)
+def test_an_axis_that_nothing_settles_is_not_guessed_even_in_the_hint(server, id):
+    assert re.search(r"shape = \[.*\?.*\] }, where each \? is", server.info(id)["reason"])
 
 
 def test_a_step_whose_state_could_not_be_fed_back_is_refused_and_changes_nothing(server):

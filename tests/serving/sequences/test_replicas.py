@@ -3,18 +3,20 @@
 import os
 import shutil
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from shapeserve import Client
 from tests.support.crowd import together
-from tests.support.pipelines import COUNTER, COUNTER_STATE, sequence, with_settings
+from tests.support.pipelines import COUNTER, COUNTER_STATE, SLOW_COUNTER, sequence, with_settings
 from tests.support.server import eventually, folder_of, output, refusal
 
 
 @pytest.fixture
 def folder(tmp_path):
-    return with_settings(folder_of(tmp_path / "models", counter=COUNTER), counter=COUNTER_STATE)
+    folder = folder_of(tmp_path / "models", counter=COUNTER, slow=SLOW_COUNTER)
+    return with_settings(folder, counter=COUNTER_STATE, slow=COUNTER_STATE)
 
 
 @pytest.fixture
@@ -22,9 +24,10 @@ def pair(serve, folder):
     return serve(folder, "--workers", 1), serve(folder, "--workers", 2)
 
 
-def send(server, x=((1,),), id="a", **flags):
+def send(server, x=((1,),), id="a", model="counter", seconds=60, **flags):
     body = {"inputs": x, "sequence": sequence(id, **flags)}
-    return server.post("/models/counter/predict", json=body)
+    headers = {"request-timeout": str(seconds)}
+    return server.post(f"/models/{model}/predict", json=body, headers=headers)
 
 
 def total(reply):
@@ -63,6 +66,31 @@ def test_of_starts_that_race_at_most_one_is_left(pair):
         assert sorted(send(server, id=id).status_code for server in pair) == [200, 404]
 
 
+def test_a_start_that_never_gets_its_turn_leaves_the_id_claimed(pair):
+    first, second = pair
+    send(first, 1, model="slow", start=True)
+
+    with ThreadPoolExecutor(1) as thread:
+        stuck = thread.submit(send, first, 10**12, model="slow", seconds=2)
+        eventually(lambda: first.metric("batch_size_count", model="slow") == 2)
+        assert send(first, 1, model="slow", seconds=0.1, start=True).status_code == 504
+    assert stuck.result().status_code == 504
+
+    assert total(send(second, 7, model="slow", start=True)) == 7
+    refusal(send(first, 1, model="slow"), 404, "not_found")
+
+
+def test_a_start_that_is_refused_takes_nothing(serve, folder):
+    first, second = serve(folder), serve(folder, "--max-state-bytes", 8)
+    send(first, start=True)
+    for id in "bc":
+        send(second, id=id, start=True)
+
+    refusal(send(second, start=True), 503, "overloaded")
+
+    assert total(send(first)) == 2
+
+
 def test_a_silent_server_keeps_its_ids_and_a_dead_one_does_not(pair, folder):
     first, second = pair
     for id in "ab":
@@ -73,6 +101,7 @@ def test_a_silent_server_keeps_its_ids_and_a_dead_one_does_not(pair, folder):
     try:
         assert "another replica" in refusal(send(second, start=True), 409, "invalid_state")["error"]
         refusal(send(second), 404, "not_found")
+        eventually(lambda: not os.listdir(folder / ".shapeserve/sequences/wanted"))
     finally:
         os.kill(worker, signal.SIGKILL)
 

@@ -17,6 +17,8 @@ _NEXT = SequenceOptions(None, start=False, end=False)
 class PendingStep:
     """It holds the sequence's turn until `end`. Without a `commit`, the state stays as it was."""
 
+    _has_claimed = False
+
     def __init__(
         self,
         manager: ModelManager,
@@ -84,7 +86,10 @@ class PendingStep:
 
     async def claim(self) -> None:
         """Only a start that has run takes its id from another replica."""
-        if self._place and self._options.start:
+        # One that was closed as it ran has gone to a later start, on another replica.
+        if self._place and self._options.start and (not self._sequence or self._sequence.is_open):
+            self.check_room()
+            self._has_claimed = True
             await self._sequences.claims.take(self._place[0])
 
     def check_room(self) -> int:
@@ -105,7 +110,7 @@ class PendingStep:
             sequence.expires_at = time.monotonic() + sequence.idle_seconds
             if not sequence.has_started:
                 self._sequences.close(sequence)
-        if self._options.start and not (sequence and sequence.is_open):
+        if self._has_claimed and not (sequence and sequence.is_open):
             self._sequences.claims.release(self._place[0])
         self._sequences.dequeue(*self._place)
 

@@ -29,6 +29,7 @@ class ClaimFiles:
         self._own: tuple[Path, BinaryIO] | None = None
         self._held: set[str] = set()
         self._lost: set[str] = set()
+        self._asked: set[str] = set()
 
     @property
     def has_joined(self) -> bool:
@@ -41,29 +42,30 @@ class ClaimFiles:
     def take(self, name: str) -> bool:
         """If another process has it, this asks for it, and must be called again."""
         holder = self._own_file() or self._join()
-        if name in self._held:
-            return True
-        if not self._link(name, holder):
+        if name not in self._held and not self._link(name, holder):
             if not _is_locked(claim := self._claims / name) and os.path.lexists(claim):
                 with self._locked():
                     self._clear()
             if not self._link(name, holder):
+                self._asked.add(name)
                 (self._wanted / name).touch()
                 return False
         self._held.add(name)
-        self._lost.discard(name)
-        (self._wanted / name).unlink(missing_ok=True)
+        self._stop_asking(name)
         return True
 
     def release(self, name: str) -> None:
-        self._lost.discard(name)
+        self._stop_asking(name)
         if self._own_file() and name in self._held:
             (self._claims / name).unlink(missing_ok=True)
             self._held.remove(name)
 
     def to_give_up(self) -> set[str]:
         self._own_file()
-        return self._lost | (self._held & {path.name for path in list_folder(self._wanted)})
+        wanted = self._held & {path.name for path in list_folder(self._wanted)}
+        for name in wanted:  # in case whoever asked has died
+            (self._wanted / name).unlink(missing_ok=True)
+        return self._lost | wanted
 
     def close(self) -> None:
         for name in [*self._held]:
@@ -72,6 +74,12 @@ class ClaimFiles:
             (path, file), self._own = self._own, None
             with file:
                 path.unlink(missing_ok=True)
+
+    def _stop_asking(self, name: str) -> None:
+        self._lost.discard(name)
+        if name in self._asked:
+            self._asked.remove(name)
+            (self._wanted / name).unlink(missing_ok=True)
 
     def _own_file(self) -> Path | None:
         """It is gone if the folder was replaced, or if another server took this one for dead."""

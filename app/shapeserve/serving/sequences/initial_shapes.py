@@ -5,20 +5,15 @@ Where the file names no dims, trial runs tell. An axis that they leave open is n
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
-from contextlib import suppress
-from itertools import chain, combinations, islice
+from functools import cached_property
 
-from shapeserve.errors import InferenceFailed, InvalidSettings
+from shapeserve.errors import InvalidSettings
 from shapeserve.runtime.program import Program
-from shapeserve.runtime.samples import Sample, run_all, time_limit
+from shapeserve.runtime.samples import Sample
 from shapeserve.serving.config.state_settings import StateSettings
 from shapeserve.serving.sequences.state import Size
+from shapeserve.serving.sequences.trial_runs import Group, Place, Sizes, TrialRuns
 from shapeserve.tensors.signature import TensorSpec
-
-Place = tuple[str, int]  # an input, and one of its axes
-
-_SECONDS = 20.0  # for each run
-_MAX_CHOICES = 64  # of axes that may follow one of the caller's
 
 
 def initial_sizes(
@@ -29,42 +24,18 @@ def initial_sizes(
     batch: Size,
 ) -> dict[str, tuple[Size, ...]]:
     """`given` are the callers' inputs. A stated -1 follows `batch` if nothing else decides."""
-    trials = _Trials(program, sample, states, given)
-    named = {
-        dim.name: (spec.name, axis)
-        for spec in reversed([*given])
-        for axis, dim in enumerate(spec.shape.dims or ())
-        if dim.name
-    }
-    sizes: dict[Place, Size] = {}
-    left: list[Place] = []
-    ranks = {}
-    for name, state in states.items():
-        dims = program.signature.inputs[name].shape.dims
-        if dims is None and state.shape is None:
-            raise trials.unknown(name, "its rank is not known")
-        ranks[name] = len(state.shape or dims or ())
-        for axis in range(ranks[name]):
-            place, source = (name, axis), named.get(dims[axis].name or "") if dims else None
-            if state.shape is not None and state.shape[axis] >= 0:
-                sizes[place] = state.shape[axis]
-            elif state.shape is None and dims and dims[axis].is_fixed:
-                sizes[place] = dims[axis].size
-            elif state.shape is None and trials.grows(place):
-                sizes[place] = 0
-            elif source:
-                sizes[place] = source
-            else:
-                left.append(place)
-    sizes |= trials.sources(left, sizes)
-    sizes |= {p: batch for p in left if p not in sizes and states[p[0]].shape is not None}
-    sizes |= trials.own_sizes([place for place in left if place not in sizes], sizes)
-    return {name: tuple(sizes[name, axis] for axis in range(ranks[name])) for name in states}
+    search = _Search(program, sample, states, given)
+    search.read_names()
+    if search.left:
+        search.find_sources()
+        search.settle({place: batch for place in search.left if states[place[0]].shape})
+        search.find_only_sizes()
+    search.start_the_rest_empty()
+    found = sorted(search.sizes.items())
+    return {name: tuple(size for place, size in found if place[0] == name) for name in states}
 
 
-class _Trials:
-    """Runs of the sample with some sizes changed."""
-
+class _Search:
     def __init__(
         self,
         program: Program,
@@ -74,116 +45,136 @@ class _Trials:
     ) -> None:
         self._program, self._sample, self._states = program, sample, states
         self._inputs = program.signature.inputs
-        self._callers = _free_places(given)
-        self._tried = {
-            (name, axis): size
-            for name, shape in sample.shapes.items()
-            for axis, size in enumerate(shape)
-        }
-        is_fixed = not _free_places(self._inputs[name] for name in states)
-        self._next = {} if is_fixed else self._made({})
-        # A window cuts the sample's state short, and a size of 1 may have been broadcast.
-        changed = {
-            place: size
-            for place, size in self._next.items()
-            if size < self._tried[place] or size > self._tried[place] == 1
-        }
-        if changed and changed.items() <= (steady := self._made(changed)).items():
-            self._tried, self._next = self._tried | changed, steady
+        self._callers: dict[str | Place, Group] = defaultdict(list)  # free axes, by dim name
+        for spec in given:
+            for axis, dim in enumerate(spec.shape.dims or ()):
+                if not dim.is_fixed:
+                    self._callers[dim.name or (spec.name, axis)].append((spec.name, axis))
+        self.sizes: dict[Place, Size] = {}
+        self.left: list[Place] = []
+        self._growing: list[Place] = []
 
-    def grows(self, place: Place) -> bool:
-        name, axis = place
-        declared = self._program.signature.outputs[self._states[name].output].shape.sizes
-        is_free = declared is None or declared[axis] < 0
-        return is_free and place in self._next and self._next[place] > self._tried[place]
+    @cached_property
+    def _trials(self) -> TrialRuns:
+        outputs = {name: state.output for name, state in self._states.items()}
+        return TrialRuns(self._program, self._sample, outputs)
 
-    def sources(self, places: list[Place], known: Mapping[Place, Size]) -> dict[Place, Place]:
-        """Axes follow one of the callers' if the model runs only with the two equal."""
-        found: dict[Place, Place] = {}
-        places = [place for place in places if place in self._next]
-        for axis in sorted({axis for _, axis in self._callers}):
-            free = [place for place in self._callers if place[1] == axis]
-            tied = free + [place for place, size in known.items() if size in free]
-            groups = self._alike(place for place in places if place not in found)
-            choices = (c for n in range(len(groups)) for c in combinations(groups, n + 1))
-            for choice in islice(choices, _MAX_CHOICES):
-                if self._must_equal(chosen := [*chain(*choice)], tied, places):
-                    found |= dict.fromkeys(chosen, free[0])
-                    break
-        return found
+    def settle(self, sizes: Mapping[Place, Size]) -> None:
+        self.sizes |= sizes
+        self.left = [place for place in self.left if place not in sizes]
 
-    def _must_equal(self, chosen: list[Place], tied: list[Place], every: list[Place]) -> bool:
-        for size in 3, 5:  # one size alone might be the only one that an axis takes
-            made = self._made(changed := dict.fromkeys(chosen + tied, size))
-            if not made or any(made[p] != changed.get(p, self._tried[p]) for p in every):
-                return False
-        unequal = (dict.fromkeys(chosen, size) | dict.fromkeys(tied, 3) for size in (2, 4, 6))
-        return not any(map(self._made, unequal))
+    def read_names(self) -> None:
+        for name, state in self._states.items():
+            dims = self._inputs[name].shape.dims
+            if (
+                shape := self._inputs[name].shape.sizes if state.shape is None else state.shape
+            ) is None:
+                raise self._unknown(name, "its rank is not known")
+            for axis, size in enumerate(shape):
+                tied = self._callers.get(dims[axis].name or "") if dims else None
+                if size >= 0:
+                    self.sizes[name, axis] = size
+                elif state.shape is None and self._grows((name, axis)):
+                    self._growing.append((name, axis))
+                elif tied:
+                    self.sizes[name, axis] = tied[0]
+                    tied.append((name, axis))
+                else:
+                    self.left.append((name, axis))
 
-    def own_sizes(self, places: list[Place], known: Mapping[Place, Size]) -> dict[Place, int]:
-        """For axes that follow nothing: the only size that runs, or 0 for a window that fills."""
-        sizes: dict[Place, int] = {}
-        for group in self._alike(places):
-            if self._is_only_size(group):
-                sizes |= {place: self._tried[place] for place in group}
-            elif self._fills_up(group, known):
-                sizes |= dict.fromkeys(group, 0)
-            else:
-                name, axis = group[0]
-                raise self.unknown(name, f"nothing gives the size of its axis {axis}")
-        fixed = [place for place, size in sizes.items() if size]
-        if fixed and not self._is_only_size(fixed):
-            raise self.unknown(fixed[0][0], f"nothing gives the size of its axis {fixed[0][1]}")
-        return sizes
+    def _grows(self, place: Place) -> bool:
+        return self._trials.next({}).get(place, 0) > self._trials.sizes.get(place, 0)
 
-    def _is_only_size(self, places: list[Place]) -> bool:
-        if any(p not in self._next or self._next[p] != self._tried[p] for p in places):
+    @cached_property
+    def _changes(self) -> list[tuple[Place, Sizes]]:
+        """For each free axis of the callers', other sizes that run. Empty where none were found."""
+        trials = self._trials
+        steady = [place for place in self.left if trials.is_steady({}, [place])]
+        callers = [[p for p in group if p in trials.sizes] for group in self._callers.values()]
+        groups = [*self._alike(steady), *callers]
+        return [
+            (own[0], trials.change(own, [group for group in groups if group is not own], steady))
+            for own in callers
+        ]
+
+    def find_sources(self) -> None:
+        """An axis follows one of the callers' if the model runs only with the two equal."""
+        trials = self._trials
+        # An input that may be one row for all says less about the batch.
+        changes = sorted(self._changes, key=lambda each: bool(trials.next(each[1] | {each[0]: 1})))
+        for source, changed in changes:
+            for group in self._alike(self.left) if changed else ():
+                size = changed[source]
+                equal, *unequal = (
+                    changed | dict.fromkeys(group, each) for each in (size, size + 1, 2 * size)
+                )
+                is_tied = trials.is_steady(equal, group) and not any(map(trials.next, unequal))
+                # Not if the size is merely the only one that the axis takes.
+                if is_tied and (group[0] in changed or trials.sizes[group[0]] != size):
+                    self.settle(dict.fromkeys(group, source))
+
+    def find_only_sizes(self) -> None:
+        """Of axes that take no other size, whichever of the callers' axes changes."""
+        trials = self._trials
+        if not all(changed for _, changed in self._changes):
+            return
+        moved = {place for _, changed in self._changes for place in changed}
+        only = [
+            place
+            for group in self._alike(self.left)
+            if moved.isdisjoint(group) and self._takes_no_other_size(group)
+            for place in group
+        ]
+        if self._takes_no_other_size(only):
+            self.settle({place: trials.sizes[place] for place in only})
+
+    def _takes_no_other_size(self, places: list[Place]) -> bool:
+        trials = self._trials
+        if not (trials.is_steady({}, places) and trials.sizes.keys() >= {*places}):
             return False
-        return not any(self._made({p: self._tried[p] + more for p in places}) for more in (1, 2))
+        return not any(trials.next({p: trials.sizes[p] + more for p in places}) for more in (1, 2))
 
-    def _fills_up(self, places: list[Place], known: Mapping[Place, Size]) -> bool:
-        """Whether two short steps from an empty state each lengthen it."""
-        following = [place for place, size in known.items() if not isinstance(size, int)]
-        short, lengths = dict.fromkeys(self._callers + following, 1), dict.fromkeys(places, 0)
-        for _ in range(2):
-            made = self._made(short | lengths)
-            if not (made and all(made[place] > size for place, size in lengths.items())):
-                return False
-            lengths = {place: made[place] for place in places}
-        return True
+    def start_the_rest_empty(self) -> None:
+        rest = self._growing + self.left
+        if rest and not self._fills_up(rest):
+            for group in self._alike(rest):
+                if not self._fills_up(group):
+                    name, axis = group[0]
+                    raise self._unknown(name, f"nothing gives the size of its axis {axis}")
+        self.settle(dict.fromkeys(rest, 0))
 
-    def _alike(self, places: Iterable[Place]) -> list[list[Place]]:
+    def _fills_up(self, places: list[Place]) -> bool:
+        """Whether two steps from an empty state each lengthen it.
+
+        A convolution's cache must start as zeros, and either cannot start empty or is full at once.
+        """
+        empty = dict.fromkeys([*places, *(p for p, size in self.sizes.items() if size == 0)], 0)
+        free = [place for place, size in self.sizes.items() if not isinstance(size, int)]
+        free += [place for group in self._callers.values() for place in group]
+        for step in dict.fromkeys(free, 1), {}:
+            first = self._trials.next(step | empty)
+            if all(first.get(place) for place in places):
+                second = self._trials.next(step | {p: first.get(p, 0) for p in empty})
+                # It fails if a mask must lengthen too, and then the sample has shown the growth.
+                if all(second[p] > first[p] if second else p in self._growing for p in places):
+                    return True
+        return False
+
+    def _alike(self, places: Iterable[Place]) -> list[Group]:
         """A model may have dozens of states, but those of one shape use each axis in one way."""
         groups = defaultdict(list)
         for name, axis in places:
-            groups[self._inputs[name].shape.sizes, axis].append((name, axis))
+            groups[self._inputs[name].shape.sizes, self._sample.shapes.get(name), axis].append(
+                (name, axis)
+            )
         return [*groups.values()]
 
-    def _made(self, changed: Mapping[Place, int]) -> dict[Place, int]:
-        """The sizes of the next state. Empty if the run fails, or changes a rank."""
-        sizes = self._tried | dict(changed)
-        shapes = {
-            name: tuple(sizes[name, axis] for axis in range(len(shape)))
-            for name, shape in self._sample.shapes.items()
-        }
-        with suppress(InferenceFailed), time_limit(_SECONDS) as control:
-            feeds = self._sample.require().with_shapes(shapes).small_feeds()
-            results = run_all(self._program.engine, feeds, control)
-            made = {name: results[state.output].shape for name, state in self._states.items()}
-            if all(len(shape) == len(shapes.get(name, ())) for name, shape in made.items()):
-                return {(n, at): size for n, shape in made.items() for at, size in enumerate(shape)}
-        return {}
-
-    def unknown(self, name: str, why: str) -> InvalidSettings:
+    def _unknown(self, name: str, why: str) -> InvalidSettings:
         shape = self._inputs[name].shape
         sizes = ", ".join("?" if size < 0 else str(size) for size in shape.sizes or (-1,))
         return InvalidSettings(
             f"the state {name!r} has the shape {shape}, and {why}",
             hint=f'give its first shape, as in "{name}" = {{ output = '
-            f'"{self._states[name].output}", shape = [{sizes}] }}, where each ? is a size, -1 for '
-            "the batch, or 0 to start empty",
+            f'"{self._states[name].output}", shape = [{sizes}] }}, where each ? is a number of '
+            "zeros, -1 for the batch, or 0 to start empty",
         )
-
-
-def _free_places(specs: Iterable[TensorSpec]) -> list[Place]:
-    return [(s.name, at) for s in specs for at, size in enumerate(s.shape.sizes or ()) if size < 0]
