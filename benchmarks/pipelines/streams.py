@@ -23,7 +23,6 @@ FOLDER = WORK / "streams"
 STREAMS, FEATURES, UNITS, CLASSES, STEPS = 64, 64, 256, 10, 8
 RAW, TEXT, HTTP = "WebSocket, raw frames", "WebSocket, JSON", "Sequences over HTTP"
 CARRIED, UNBATCHED = "Callers carry the state", "The same, with no batching"
-REPLAYED = "That, replayed by wrk"
 
 
 def write_models() -> None:
@@ -114,11 +113,6 @@ def streamed(server: Server, script: Callable, seconds: float) -> float:
     return rate
 
 
-def replayed(server: Server, exam: Exam, seconds: float) -> float:
-    """wrk repeats one request with a state in it, and leaves the server more of the cores."""
-    return server.time(exam.requests, STREAMS, seconds)["per_second"]
-
-
 def compare(seconds: float, repeats: int) -> None:
     write_models()
     h = np.tanh(np.random.default_rng(0).standard_normal((1, 1, UNITS), np.float32))
@@ -137,12 +131,10 @@ def compare(seconds: float, repeats: int) -> None:
             TEXT: partial(streamed, server, partial(over_websocket, is_text=True), seconds),
             RAW: partial(streamed, server, partial(over_websocket, is_text=False), seconds),
             UNBATCHED: partial(streamed, unbatched, carrying, seconds),
-            REPLAYED: partial(replayed, unbatched, exam, seconds),
         }
         rates = alternate(timers, repeats, "Steps")
     finally:
         stop(servers)
     for name in RAW, TEXT, HTTP:
         report_ratio(rates, name, UNBATCHED, 2)
-        report_ratio(rates, name, REPLAYED)
         report_ratio(rates, name, CARRIED)
