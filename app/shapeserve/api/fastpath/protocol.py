@@ -203,10 +203,9 @@ class FastPath(Connection):
 
     def _start(self, request: _Request, body: Body) -> None:
         self._is_alone = self._traffic.is_alone(self, request.started)
-        head, steps = request.head, self._step_templates
-        if head.template_key in steps.by_head and (step := steps.begin(head, body, request)):
+        if step := self._step_templates.begin(request.head, body, request):
             (template, servable, feeds), has_shadow = step, False
-        elif matched := self._templates.match(head, body, request):
+        elif matched := self._templates.match(request.head, body, request):
             template, served, feeds, has_shadow = matched
             request.lease, servable = served.acquire(), served
             request.model, request.version = servable.id, servable.version

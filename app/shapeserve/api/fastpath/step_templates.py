@@ -25,21 +25,23 @@ _ID = re.compile(
 class StepTemplates:
     def __init__(self, manager: ModelManager, sequences: Sequences) -> None:
         self._manager, self._sequences = manager, sequences
-        self.by_head: dict[bytes, dict[bytes, list[Template | None]]] = {}  # and then by outline
+        # By head, and then by outline.
+        self._known: dict[bytes, dict[bytes, list[Template | None]]] = {}
 
     def begin(
         self, head: Head, body: Body, request: RequestContext
     ) -> tuple[Template, Servable, Tensors] | None:
         """If a template fits and the sequence is free, the request becomes its next step."""
-        if not (is_short_text(head, body) and (found := _without_id(body))):
+        outlines = self._known.get(head.template_key)
+        if not (outlines and is_short_text(head, body) and (found := _without_id(body))):
             return None
         id, body = found
         outline = body.translate(None, NOT_PUNCTUATION)
-        for template in filter(None, self.by_head[head.template_key].get(outline, ())):
+        for template in filter(None, outlines.get(outline, ())):
             servable = template.servable()
             # A request that names no model means the only one, and there may be more by now.
             if servable is None or not (template.call.model or len(self._manager.entries) == 1):
-                self.by_head.clear()
+                self._known.clear()
                 break
             sequence = self._sequences.idle((servable.id, id))
             if sequence and sequence.lease.servable is servable and (feeds := template.read(body)):
@@ -59,9 +61,9 @@ class StepTemplates:
         id, body = found
         if call.sequence != (id, False, False):
             return
-        if sum(map(len, self.by_head.values())) >= _MAX_OUTLINES:
-            self.by_head.clear()
-        outlines = self.by_head.setdefault(head.template_key, {})
+        if sum(map(len, self._known.values())) >= _MAX_OUTLINES:
+            self._known.clear()
+        outlines = self._known.setdefault(head.template_key, {})
         templates = outlines.setdefault(body.translate(None, NOT_PUNCTUATION), [])
         # The step may have come this way only because its sequence was busy.
         is_known = any(t and t.servable() is servable and t.read(body) for t in templates)

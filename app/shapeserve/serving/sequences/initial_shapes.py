@@ -65,10 +65,9 @@ class _Search:
 
     def read_names(self) -> None:
         for name, state in self._states.items():
-            dims = self._inputs[name].shape.dims
-            if (
-                shape := self._inputs[name].shape.sizes if state.shape is None else state.shape
-            ) is None:
+            declared = self._inputs[name].shape
+            dims, shape = declared.dims, declared.sizes if state.shape is None else state.shape
+            if shape is None:
                 raise self._unknown(name, "its rank is not known")
             for axis, size in enumerate(shape):
                 tied = self._callers.get(dims[axis].name or "") if dims else None
@@ -164,9 +163,8 @@ class _Search:
         """A model may have dozens of states, but those of one shape use each axis in one way."""
         groups = defaultdict(list)
         for name, axis in places:
-            groups[self._inputs[name].shape.sizes, self._sample.shapes.get(name), axis].append(
-                (name, axis)
-            )
+            kind = self._inputs[name].shape.sizes, self._sample.shapes.get(name), axis
+            groups[kind].append((name, axis))
         return [*groups.values()]
 
     def _unknown(self, name: str, why: str) -> InvalidSettings:

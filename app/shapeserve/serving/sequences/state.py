@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import zip_longest
 from typing import TypeAlias
 
 import numpy as np
@@ -23,6 +22,7 @@ from shapeserve.errors import (
 from shapeserve.serving.config.state_settings import Control
 from shapeserve.serving.servable import Cancel, Deliver, Outcome, RequestInfo, SequenceStep
 from shapeserve.tensors.dtypes import STRING, Array, DType
+from shapeserve.tensors.shapes import Shape
 from shapeserve.tensors.signature import Signature, Tensors
 
 Size: TypeAlias = int | tuple[str, int]  # or that of a caller's input on this axis
@@ -99,9 +99,7 @@ class StateLayout:
     def why_unfit(self, tensor: StateTensor, array: Array) -> ShapeMismatch | None:
         """State that the model would not take back would fail every later step."""
         taken = self.whole.inputs[tensor.name].shape
-        if taken.sizes is None or all(
-            size in (-1, got) for size, got in zip_longest(taken.sizes, array.shape)
-        ):
+        if Shape(taken.sizes).is_compatible_with(array.shape):
             return None
         return ShapeMismatch(
             f"these inputs give the state {tensor.output!r} the shape {[*array.shape]}, and "
