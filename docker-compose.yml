@@ -9,6 +9,7 @@ services:
     environment:
       SHAPESERVE_API_KEY: ${SHAPESERVE_API_KEY:-}
       SHAPESERVE_ADMIN_KEY: ${SHAPESERVE_ADMIN_KEY:-}
+      SHAPESERVE_SEQUENCE_IDS: "true"  # this is the only server
     restart: unless-stopped
     stop_grace_period: 30s
 

@@ -37,6 +37,7 @@ spec:  # no `replicas`: the autoscaler owns it
           args:
             - /models  # or a URL, such as s3://BUCKET/PREFIX; then drop the models volume
             - --state-dir=/state
+            - --sequence-ids  # all pods share that folder
             - --host=0.0.0.0
             - --port=8000
             - --grpc-port=8001

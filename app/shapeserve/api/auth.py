@@ -82,19 +82,27 @@ def _matches(given: bytes, key: bytes | None) -> bool:
 
 
 def _why_not_local(headers: dict[bytes, bytes], peer: Peer) -> str | None:
-    """Web pages and proxies reach a loopback port too, on behalf of others."""
+    """Web pages reach a loopback port too, on behalf of others."""
+    if reason := why_not_direct(headers, peer):
+        return reason
+    host, origin = (headers.get(name, b"").decode("latin-1") for name in (b"host", b"origin"))
+    if origin and origin.lower() not in (f"http://{host.lower()}", f"https://{host.lower()}"):
+        return "this request has a foreign Origin"
+    return None
+
+
+def why_not_direct(headers: dict[bytes, bytes], peer: Peer) -> str | None:
+    """None if the caller is on this machine, and called this server itself."""
     if any(name.startswith(_PROXY_HEADERS) for name in headers):
         return "this request came through a proxy"
     with suppress(ValueError):  # a Unix socket or an in-process client has no address
         if not is_loopback(str(ip_address(peer.address))):
             return "this request came from another machine"
-    host, origin = (headers.get(name, b"").decode("latin-1") for name in (b"host", b"origin"))
+    host = headers.get(b"host", b"").decode("latin-1")
     try:
         name = urlsplit(f"//{host}").hostname or ""
     except ValueError:
         name = ""
     if host and not (is_loopback(name) or name == peer.server_name != ""):
         return "this request names a foreign Host"
-    if origin and origin.lower() not in (f"http://{host.lower()}", f"https://{host.lower()}"):
-        return "this request has a foreign Origin"
     return None

@@ -140,6 +140,22 @@ def test_a_copy_of_the_state_folder_holds_no_id(serve, folder, tmp_path, symlink
     assert [total(send(restored, start=True)), total(send(original))] == [1, 2]
 
 
+@pytest.mark.parametrize("flags", [(), ("--sequence-ids",)])
+def test_behind_a_load_balancer_ids_need_the_operators_word(serve, folder, flags):
+    server = serve(folder, *flags)
+
+    for id, (name, value) in enumerate({"x-forwarded-for": "192.0.2.1", "host": "a.test"}.items()):
+        body = {"inputs": [[1]], "sequence": sequence(id, start=True)}
+        start = server.post("/predict?model=counter", json=body, headers={name: value})
+        if flags:
+            assert [total(start), total(send(server, id=id))] == [1, 2]
+        else:
+            assert "--sequence-ids" in refusal(start, 409, "invalid_state")["hint"]
+            refusal(send(server, id=id), 404, "not_found")
+        body["sequence"]["end"] = True  # which keeps nothing
+        assert total(server.post("/predict?model=counter", json=body, headers={name: value})) == 1
+
+
 def test_without_ids_only_streams_keep_state(serve, folder):
     server = serve(folder, "--workers", 1, "--no-sequence-ids")
 

@@ -3,6 +3,7 @@
 import asyncio
 import time
 
+from shapeserve.api.auth import why_not_direct
 from shapeserve.api.core.request_context import RequestContext
 from shapeserve.api.core.sequence_options import SequenceOptions
 from shapeserve.errors import InvalidRequest, InvalidState, quote
@@ -60,6 +61,7 @@ class PendingStep:
             servable = request.use(await self._manager.acquire(self._model, version, request))
             _require_stateful(servable)
             if sequence is None and self._place and request.lease and not end:
+                _require_ids_taken(request)
                 sequence = self._sequences.open(request.lease.renew(), self._place[0])
                 self._sequence = sequence
         else:
@@ -113,6 +115,23 @@ class PendingStep:
         if self._has_claimed and not (sequence and sequence.is_open):
             self._sequences.claims.release(self._place[0])
         self._sequences.dequeue(*self._place)
+
+
+def _require_ids_taken(request: RequestContext) -> None:
+    """A load balancer may hide replicas that this one cannot know of, with the same id open."""
+    stream = "open the WebSocket at the model's /stream, as Client.stream does"
+    if (are_taken := request.admission.settings.sequence_ids) is False:
+        raise InvalidState(
+            "this server takes no sequence ids, since other replicas could not learn of them "
+            "(--no-sequence-ids)",
+            hint=stream,
+        )
+    if are_taken is None and (reason := why_not_direct(request.headers, request.peer)):
+        raise InvalidState(
+            f"{reason}, so the sequence's id may be open on another replica too",
+            hint="if this is the only server, or all share one writable state folder, start it "
+            f"with --sequence-ids; or {stream}",
+        )
 
 
 def _require_stateful(servable: Servable) -> None:

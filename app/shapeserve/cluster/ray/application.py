@@ -67,8 +67,9 @@ def application(
     )
     identity = store.identity() if store.persistent else None
     values = _for_replicas(settings, layout)
-    if not store.persistent and (layout.max_replicas or layout.replicas) > 1:
-        values["sequence_ids"] = False  # replicas learn of each other's through the state folder
+    # Replicas learn of each other's ids through the state folder.
+    are_known = store.persistent or (layout.max_replicas or layout.replicas) == 1
+    values["sequence_ids"] = are_known and settings.sequence_ids is not False
     bound: serve.Application = replicas.bind(
         values, identity, aggregator.bind(), start_logging, replaces
     )

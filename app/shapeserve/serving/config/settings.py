@@ -117,8 +117,9 @@ class Settings(BaseSettings):
     """The most sequences and WebSockets that are open at once, in each worker."""
     max_state_bytes: Count = 1024 * _MIB
     """The most bytes of sequences' state, in each worker. One sequence may take half."""
-    sequence_ids: bool = True
-    """Take sequences by id. Turn it off for replicas that do not share a state folder."""
+    sequence_ids: bool | None = None
+    """Set it if this is the only server, or all share a state folder. By default, only callers
+    on this machine may open a sequence by id."""
     sequence_idle_seconds: Seconds = 300
     """How long a sequence is kept after its last step."""
     timeout_seconds: Seconds = 60

@@ -109,12 +109,6 @@ class Sequences:
     def open(self, lease: Lease, key: Key | None) -> Sequence:
         """It takes the lease over, even if it raises."""
         try:
-            if key is not None and not self._settings.sequence_ids:
-                raise InvalidState(
-                    "this server takes no sequence ids, since other replicas could not learn of "
-                    "them (--no-sequence-ids)",
-                    hint="open the WebSocket at the model's /stream, as Client.stream does",
-                )
             if self._count >= (most := self._settings.max_sequences):
                 raise Overloaded(f"{most} sequences are open already (--max-sequences)")
             if key is not None and not self.directory.claim(key):
