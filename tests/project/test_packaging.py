@@ -121,7 +121,11 @@ def test_the_compose_file_is_valid(compose):
     service, cuda = services["shapeserve"], services["shapeserve-cuda"]
     assert f"AS {cuda['build']['target']}\n" in DOCKERFILE
     assert cuda["environment"] == service["environment"]
-    assert service["environment"] == {"SHAPESERVE_ADMIN_KEY": "key", "SHAPESERVE_API_KEY": ""}
+    assert service["environment"] == {
+        "SHAPESERVE_ADMIN_KEY": "key",
+        "SHAPESERVE_API_KEY": "",
+        "SHAPESERVE_SEQUENCE_IDS": "true",
+    }
     assert "127.0.0.1" in str(service["ports"])
     assert re.search(r"'read_only': True|/models:ro", str(service["volumes"][0]))
 
