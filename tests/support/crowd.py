@@ -2,6 +2,7 @@
 
 import json
 import signal
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -30,9 +31,13 @@ def on_every_worker(server, method, path, **options):
             range(4),
         ):
             replies.setdefault(reply.headers["x-request-id"].partition("-")[0], reply)
+        if len(replies) < workers:
+            # A worker with more idle connections gets no new ones, so fill the others up.
+            held.enter_context(socket.create_connection(("127.0.0.1", server.port)))
         return len(replies) >= workers
 
-    eventually(all_answered, 60)
+    with ExitStack() as held:
+        eventually(all_answered, 60)
     return list(replies.values())
 
 
